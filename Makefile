@@ -21,10 +21,10 @@ lint: .venv/test-ready
 
 # Uses $(PYTHON) as it is, since a GPU machine has its own torch and may have no network.
 test-gpu:
-	PYTHON=$(PYTHON) tests/gpu_tests/run.sh
+	PYTHON=$(PYTHON) tests/gpu/run.sh
 
 test-vllm: .venv-vllm/ready
-	.venv-vllm/bin/pytest tests/vllm_tests --timeout 600 -q $(ARGS)
+	.venv-vllm/bin/pytest tests/engines/vllm --timeout 600 -q $(ARGS)
 
 chaos: .venv/test-ready
 	.ci/install-etcd

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from bench.network import cluster, output, truth
 from bench.network.member import Method
-from resilience._boxes import whole
-from rl_bridge._bench.report import Row
-from rl_bridge._bench.sync.workload import Entry, Workload
-from rl_bridge._procs import Supervisor
+from resilience._layout.boxes import whole
+from rl_bridge._tools.bench.report import Row
+from rl_bridge._tools.bench.sync.workload import Entry, Workload
+from rl_bridge._tools.procs import Supervisor
 
 _MIB = 1 << 20
 _LIMIT = 256  # MiB

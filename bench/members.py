@@ -21,17 +21,17 @@ import psutil
 from resilience._agreement.messages import Order, Outcome, Phase, Status
 from resilience._agreement.rank import Rank
 from resilience._agreement.trainer import Counter, Published, Tally
-from resilience._membership import duties
+from resilience._membership import transactions
 from resilience._membership.member import Membership, new_id
 from resilience._membership.records import TRAINER, Holding, Member
 from resilience._membership.roster import Roster
+from resilience._membership.store import embedded
 from resilience._membership.team import Team
-from resilience._store import embedded
-from rl_bridge._sync.trainer.tracking import Tracking
+from rl_bridge._publisher.tracking import Tracking
 from rl_bridge.blocking import Coordinator
-from transport._control import wire
-from transport._control.connection import LEASE, Connection
-from transport._engine import Engine
+from transport._link import wire
+from transport._link.connection import LEASE, Connection
+from transport._runtime.io_thread import IoThread
 
 GROUP = 8
 DIGEST = bytes(16)
@@ -123,7 +123,7 @@ class Trainer(Simulated):
 
     def announce(self):
         head = self.counter and self.counter.head
-        return head and duties.announce(self.membership.roster, TRAINER, self.team.view, head)
+        return head and transactions.announce(self.membership.roster, TRAINER, self.team.view, head)
 
     async def join(self, groups):
         await self.membership.join()
@@ -162,7 +162,7 @@ class Generator(Simulated):
 
     def announce(self):
         view, progress = self.rank.view, self.rank.progress
-        return progress and duties.announce(self.membership.roster, self.rank.me.team, view, progress)
+        return progress and transactions.announce(self.membership.roster, self.rank.me.team, view, progress)
 
     async def join(self, groups):
         await self.membership.join()
@@ -181,7 +181,7 @@ class Generator(Simulated):
 def host(pipe, url, seats):
     """One process's share of the members. It answers each command with its counts and its members' faults."""
     count_traffic()
-    engine, members, faults = Engine.acquire(), [], {}
+    engine, members, faults = IoThread.acquire(), [], {}
     for team, rank, size in seats:
         members.append((Trainer if team == TRAINER else Generator)(url, Member(new_id(), team, rank, size)))
 

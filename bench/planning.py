@@ -11,13 +11,13 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from resilience._checks import check
-from resilience._layout import Layout
-from resilience._planner import everything, plan
-from rl_bridge._bench.report import Row, machine, table
-from rl_bridge._plan.forecast import Rates, forecast
-from rl_bridge._plan.model import build
-from rl_bridge._plan.parallel import Parallel, Placement
+from resilience._layout.checks import check
+from resilience._layout.layout import Layout
+from resilience._layout.planner import everything, plan
+from rl_bridge._tools.bench.report import Row, machine, table
+from rl_bridge._tools.plan.forecast import Rates, forecast
+from rl_bridge._tools.plan.model import build
+from rl_bridge._tools.plan.parallel import Parallel, Placement
 
 KIMI_K2 = {
     "model_type": "kimi_k2",

@@ -2,7 +2,7 @@
 
 import sys
 
-from rl_bridge._cli import app
+from rl_bridge._tools.cli import app
 
 if __name__ == "__main__":
     app(["bench", "recovery", "--check", *sys.argv[1:]], prog_name="rl-bridge")

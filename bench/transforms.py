@@ -16,8 +16,8 @@ from torch import nn
 
 from bench.network import output
 from rl_bridge import blocking
-from rl_bridge._bench.memory import release_free_memory
-from rl_bridge._bench.report import Row
+from rl_bridge._tools.bench.memory import release_free_memory
+from rl_bridge._tools.bench.report import Row
 
 _MIB = 1 << 20
 _RANKS = 3  # so that every boundary between two ranks falls inside a block

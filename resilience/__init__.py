@@ -2,8 +2,8 @@
 
 import logging
 
-from ._boxes import Box, split
 from ._errors import Dropped, GroupChanged, LayoutError, RunFinished
+from ._layout import Box, split
 
 __all__ = ["Box", "Dropped", "GroupChanged", "LayoutError", "RunFinished", "split"]
 

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 from torch._C._distributed_c10d import Store
 
-from ._boxes import check_rank
+from ._layout import check_rank
 
 T = TypeVar("T")
 log = logging.getLogger("resilience")

@@ -6,18 +6,14 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from resilience import Dropped, GroupChanged, LayoutError, RunFinished
-    from resilience._shard import Shard
+    from resilience._layout import Shard
 
     from . import blocking
-    from ._coordinator import Coordinator
-    from ._inspect.metrics import Metrics
-    from ._job import Change, Changes, Job, Member
-    from ._launch import launched
+    from ._job import Change, Changes, Coordinator, Job, Member, Metrics, launched
+    from ._member import OperationStatistics, PeerStatistics, Statistics
     from ._publisher import Publisher, Report, Update
-    from ._statistics import OperationStatistics, PeerStatistics, Statistics
-    from ._subscriber import Staged, Subscriber
-    from ._sync.generator.elastic import GroupView
-    from ._transforms.destinations import fp8_destinations
+    from ._subscriber import GroupView, Staged, Subscriber
+    from ._weights import fp8_destinations
 
 __all__ = [
     "Change",
@@ -48,16 +44,12 @@ __all__ = [
 # Loaded on first use, so that the command line starts without importing torch.
 _HOMES = {
     "resilience": ("Dropped", "GroupChanged", "LayoutError", "RunFinished"),
-    "._coordinator": ("Coordinator",),
-    "._inspect.metrics": ("Metrics",),
-    "._job": ("Change", "Changes", "Job", "Member"),
-    "._launch": ("launched",),
+    "resilience._layout": ("Shard",),
+    "._job": ("Change", "Changes", "Coordinator", "Job", "Member", "Metrics", "launched"),
+    "._member": ("OperationStatistics", "PeerStatistics", "Statistics"),
     "._publisher": ("Publisher", "Report", "Update"),
-    "resilience._shard": ("Shard",),
-    "._statistics": ("OperationStatistics", "PeerStatistics", "Statistics"),
-    "._subscriber": ("Staged", "Subscriber"),
-    "._sync.generator.elastic": ("GroupView",),
-    "._transforms.destinations": ("fp8_destinations",),
+    "._subscriber": ("GroupView", "Staged", "Subscriber"),
+    "._weights": ("fp8_destinations",),
 }
 
 if not TYPE_CHECKING:

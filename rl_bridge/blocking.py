@@ -4,17 +4,16 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from . import _coordinator, _job, _publisher, _subscriber
-from ._front import drive
+from . import _job, _publisher, _subscriber
 from ._job import Change, Member
+from ._member import Statistics, drive
 from ._publisher import Report
-from ._statistics import Statistics
 from ._weights import Weights
 
 __all__ = ["Coordinator", "Job", "Publisher", "Staged", "Subscriber", "Update"]
 
 _P = ParamSpec("_P")
-_A = TypeVar("_A", _coordinator.Coordinator, _job.Job, _publisher.Publisher, _subscriber.Subscriber)
+_A = TypeVar("_A", _job.Coordinator, _job.Job, _publisher.Publisher, _subscriber.Subscriber)
 
 
 def _same_arguments(original: Callable[Concatenate[Any, _P], None]) -> Callable[Concatenate[Any, _P], None]:
@@ -37,11 +36,11 @@ class _Blocking(Generic[_A]):
         drive(self._inner._front.exit(error))
 
 
-class Coordinator(_Blocking[_coordinator.Coordinator]):
+class Coordinator(_Blocking[_job.Coordinator]):
     """See `rl_bridge.Coordinator`."""
 
-    _wraps = _coordinator.Coordinator
-    _init = _same_arguments(_coordinator.Coordinator.__init__)
+    _wraps = _job.Coordinator
+    _init = _same_arguments(_job.Coordinator.__init__)
     __init__ = _init
 
     @property

@@ -16,9 +16,11 @@ from pathlib import Path
 
 import psutil
 
+from tests import ROOT
+
 
 def program():
-    found = shutil.which("etcd", path=Path(__file__).parent.parent / ".tools/bin") or shutil.which("etcd")
+    found = shutil.which("etcd", path=ROOT / ".tools/bin") or shutil.which("etcd")
     if not found:
         raise RuntimeError("there is no etcd: run .ci/install-etcd")
     return found

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import typer
 
-from rl_bridge._cli import app
+from rl_bridge._tools.cli import app
 
 RELEASED = Path(__file__).with_name("public_api.txt")
 MODULES = (

@@ -2,11 +2,8 @@
 
 import logging
 
-from ._channel.listener import Listener, listen
-from ._channel.receiver import Message, Receiver
-from ._channel.sender import Sender, connect
-from ._channel.statistics import ChannelStatistics
-from ._errors import (
+from ._channel import ChannelStatistics, Listener, Message, Receiver, Sender, connect, listen
+from ._runtime import (
     AuthError,
     BackendUnavailable,
     Closed,

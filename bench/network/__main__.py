@@ -1,6 +1,6 @@
 """Time syncs between hosts on 1 Gbit/s links, verify every byte, and exit with status 1 if a target is missed."""
 
-from rl_bridge._bench.sync.workload import of_model
+from rl_bridge._tools.bench.sync.workload import of_model
 
 from . import cluster, output
 from .rows import ROWS

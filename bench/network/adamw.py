@@ -8,8 +8,8 @@ import torch
 import xxhash
 from safetensors.torch import save_file
 
-from rl_bridge._bench.sync.workload import DTYPE, Workload
-from rl_bridge._procs import Parent
+from rl_bridge._tools.bench.sync.workload import DTYPE, Workload
+from rl_bridge._tools.procs import Parent
 
 LEARNING_RATE = 1e-6
 STEPS = 12
@@ -27,9 +27,9 @@ def digest(bits: torch.Tensor) -> torch.Tensor:
 
 def train(parent: Parent, workload: Workload) -> None:
     """REINFORCE on the demo's task, with fresh samples at each step and fp32 master weights."""
-    from rl_bridge._demo._checkpoint import find, load_model
-    from rl_bridge._demo._task import Sums
-    from rl_bridge._demo._trainer import _loss
+    from rl_bridge._tools.demo.checkpoint import find, load_model
+    from rl_bridge._tools.demo.task import Sums
+    from rl_bridge._tools.demo.trainer import _loss
 
     folder, tokenizer = find(workload.name)
     model, task = load_model(folder), Sums(tokenizer)

@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 
 from bench.hosts import Host, Network
-from rl_bridge._bench.report import cores
-from rl_bridge._bench.sync.workload import Workload
-from rl_bridge._procs import Child, Supervisor
+from rl_bridge._tools.bench.report import cores
+from rl_bridge._tools.bench.sync.workload import Workload
+from rl_bridge._tools.procs import Child, Supervisor
 
 from . import member
 from .member import TIMEOUT, Method, Order, Seat, Span

@@ -15,10 +15,10 @@ import torch.distributed as dist
 
 from bench import hosts
 from rl_bridge import Shard, blocking
-from rl_bridge._bench.memory import footprint, release_free_memory
-from rl_bridge._bench.sync.rank import _rest
-from rl_bridge._bench.sync.workload import DTYPE, Workload
-from rl_bridge._procs import Parent
+from rl_bridge._tools.bench.memory import footprint, release_free_memory
+from rl_bridge._tools.bench.sync.rank import _rest
+from rl_bridge._tools.bench.sync.workload import DTYPE, Workload
+from rl_bridge._tools.procs import Parent
 
 from . import truth
 

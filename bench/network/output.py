@@ -8,8 +8,8 @@ from typing import TypeVar
 import msgspec
 from rich.console import Console
 
-from rl_bridge._bench.report import Row, machine, table
-from rl_bridge._procs import ChildError
+from rl_bridge._tools.bench.report import Row, machine, table
+from rl_bridge._tools.procs import ChildError
 
 T = TypeVar("T")
 

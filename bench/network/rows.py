@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from rl_bridge._bench.report import Row
-from rl_bridge._bench.sync.workload import of_model
+from rl_bridge._tools.bench.report import Row
+from rl_bridge._tools.bench.sync.workload import of_model
 
 from . import adamw, truth
 from .cluster import BYTES_A_SECOND, RATE, Round, seconds
@@ -102,7 +102,7 @@ def plan(runs: Runs) -> Iterator[Row]:
         "2 hosts of 3 generators": ("replicas=6,per_host=3", runs.dense_to_two_hosts()),
     }
     for name, (layout, rounds) in cases.items():
-        command = [sys.executable, "-c", "from rl_bridge._cli import main; main()", "plan", folder]
+        command = [sys.executable, "-c", "from rl_bridge._tools.cli import main; main()", "plan", folder]
         options = ["--generator", layout, "--link", RATE, "--json"]
         printed = subprocess.run([*command, *options], stdout=subprocess.PIPE, check=True, timeout=120).stdout
         predicted, measured = json.loads(printed)["predicted_seconds"], seconds(rounds)

@@ -4,8 +4,8 @@ import contextlib
 import time
 from collections.abc import Sequence
 
-from rl_bridge._bench.sync.workload import Workload
-from rl_bridge._procs import Supervisor
+from rl_bridge._tools.bench.sync.workload import Workload
+from rl_bridge._tools.procs import Supervisor
 
 from . import adamw, truth
 from .cluster import Cluster, Round

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from resilience._boxes import whole
-from rl_bridge._bench.sync.workload import DTYPE, Entry, Workload
+from resilience._layout.boxes import whole
+from rl_bridge._tools.bench.sync.workload import DTYPE, Entry, Workload
 
 from . import adamw
 

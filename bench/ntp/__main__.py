@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig
 
 from rl_bridge import models
-from rl_bridge._procs import Supervisor
+from rl_bridge._tools.procs import Supervisor
 
 from ..network import output
 from .measure import ENVIRONMENT

@@ -10,7 +10,7 @@ import msgspec
 
 from resilience.ntp._gradients import Event
 from rl_bridge import blocking
-from rl_bridge._procs import Child, ChildError, Supervisor
+from rl_bridge._tools.procs import Child, ChildError, Supervisor
 
 from . import ranks
 from .ranks import Order, Seat, Stepped

@@ -15,7 +15,7 @@ from resilience.ntp._gradients import Event, GradientSync
 from resilience.ntp._groups import Groups
 from resilience.ntp._state import State
 from rl_bridge import models
-from rl_bridge._procs import Parent
+from rl_bridge._tools.procs import Parent
 
 from .workload import Workload
 

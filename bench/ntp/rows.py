@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import harmonic_mean, median
 
-from rl_bridge._bench.report import Row
-from rl_bridge._procs import Supervisor
+from rl_bridge._tools.bench.report import Row
+from rl_bridge._tools.procs import Supervisor
 
 from . import measure
 from .measure import label

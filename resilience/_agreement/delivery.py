@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from .._membership.records import LEFT, Stamp, View, is_group
-from .._membership.roster import Roster
+from .._membership import LEFT, Roster, Stamp, View, is_group
 
 
 @dataclass(eq=False)

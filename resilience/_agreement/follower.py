@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from .._membership.records import Holding, Stamp
+from .._membership import Holding, Stamp
 from .messages import Ask, Failure, Order, Outcome, Phase, Status, Stay, history
 
 

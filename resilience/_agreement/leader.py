@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
-from .._membership.records import Progress, Setback, Stamp, View
-from .catalog import Catalog
+from .._membership import Progress, Setback, Stamp, View
+from .availability import Catalog
 from .messages import Ask, Failure, Fault, Order, Outcome, Phase, Status, Stay, history
 from .retries import Retries
 

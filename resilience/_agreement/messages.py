@@ -4,7 +4,7 @@ import enum
 
 import msgspec
 
-from .._membership.records import Holding, Stamp
+from .._membership import Holding, Stamp
 
 
 class Phase(enum.IntEnum):

@@ -3,10 +3,8 @@
 import math
 from collections.abc import Mapping
 
-from .._membership import formation
-from .._membership.records import Member, Progress, View
-from .._membership.roster import Roster
-from .catalog import Catalog, catalog
+from .._membership import Member, Progress, Roster, View, formation
+from .availability import Catalog, catalog
 from .follower import Follower
 from .leader import Leader
 from .messages import Order, Status

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from .._membership.records import Holding, Stamp
-from .catalog import Catalog
+from .._membership import Holding, Stamp
+from .availability import Catalog
 from .messages import Fault
 
 _FIRST, _LONGEST = 0.05, 1.0

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from .._membership.records import Head, Holding, Stamp, View
+from .._membership import Head, Holding, Stamp, View
 
 _FIRST_HOLD, _LONGEST_HOLD = 0.1, 5.0
 

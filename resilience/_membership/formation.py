@@ -1,5 +1,7 @@
 """Who may join a team, and which view follows from who is alive. Every member comes to the same answer."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from .records import MEETING, TRAINER, Member, View
@@ -180,3 +182,10 @@ def _with_run(roster: Roster, before: View | None, view: View, now: float) -> Vi
     # The clock keeps runs in order even when the store has lost its records.
     run = max(_clock(now), head_run + 1, before.run + 1 if before else 0)
     return replace(view, run=run, term=view.term + 1, veterans=veterans, spoiled=False)
+
+
+def ranked(seats: Sequence[str | None]) -> tuple[str, ...]:
+    """The last ranks fill the vacancies, so that all the others keep what they hold."""
+    count = sum(seat is not None for seat in seats)
+    movers = (seat for seat in seats[count:] if seat)
+    return tuple(seat or next(movers) for seat in seats[:count])

@@ -5,13 +5,12 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from torch._C._distributed_c10d import Store
 
-from transport._engine import current
-from transport._tasks import Lock, within
+from transport._runtime import Lock, current, within
 
 from .._errors import GroupChanged
-from .._store.base import Put, Txn
 from .member import Membership, new_id
 from .records import MEETING
+from .store import Put, Txn
 
 
 class MeetingStore(Store):

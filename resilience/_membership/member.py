@@ -14,20 +14,17 @@ import anyio
 from msgspec.structs import replace
 
 from transport import PeerLost
-from transport._control import sockets
-from transport._control.server import Server
-from transport._control.wire import Service
-from transport._recorder import keeping
-from transport._recorder.format import FAILED
-from transport._recorder.ring import Recorder
+from transport._link import Server, Service, sockets
+from transport._runtime import recording
+from transport._runtime.recorder import FAILED, Recorder
 
 from .._errors import Dropped, LayoutError
-from .._store.base import Store, Txn
-from . import duties, formation, questions
+from . import formation, questions, transactions
 from .probes import Probes, host_id, reachable
 from .records import LEFT, MEMBER, VIEW, Member, View
 from .roster import Roster
 from .session import Session
+from .store import Store, Txn
 from .summary import Summariser
 from .witness import Witness, owner
 
@@ -74,7 +71,7 @@ class Membership(Session):
         return view if view and self.me.id in view.seats and not self.error else None
 
     async def join(self) -> None:
-        keeping.start(self.recorder)
+        recording.start(self.recorder)
         await self.open()
         while clash := formation.conflicts(self.roster, self.me.team).get(self.me.id):
             other, how = clash
@@ -90,7 +87,7 @@ class Membership(Session):
         self._admitted = True
         await self.write(self._reform)
         self.tasks.start(self._keep_books)
-        await keeping.save(self.recorder)
+        await recording.save(self.recorder)
 
     async def confirm(self) -> None:
         """Raise if this member was dropped. After a stall, first give the store a lease to say so."""
@@ -105,7 +102,7 @@ class Membership(Session):
     async def update(self, **fields: Any) -> None:
         """Change this member's record. On return the roster has all that was written before."""
         self.me = replace(self.me, **fields)
-        await self.write(lambda: duties.register(self.roster, self.me, self._lease_id))
+        await self.write(lambda: transactions.register(self.roster, self.me, self._lease_id))
 
     async def catch_up(self) -> None:
         """Bring the roster and the team's view up to date, as far as the store allows."""
@@ -128,7 +125,7 @@ class Membership(Session):
             await self.aclose()
             await self._probes.tasks.stop()
             await self.server.aclose()
-            await keeping.stop(self.recorder)
+            await recording.stop(self.recorder)
 
     def notify(self) -> None:
         if self.error:
@@ -182,14 +179,14 @@ class Membership(Session):
     async def _register(self, store: Store, roster: Roster) -> int | None:
         self._tick()
         if self._registered:
-            if why := duties.verdict(self.roster, roster, self.me, stalled=self._stalled):
+            if why := transactions.verdict(self.roster, roster, self.me, stalled=self._stalled):
                 raise self._dropped(why)
             self.me = replace(self.me, settling=True)
             # A member with a longer lease takes longer to notice that the store went away.
             longest = max([self.lease, *(member.lease for member in self.roster.members.values())])
             self._settled_at = time.monotonic() + longest
         self._lease_id = await store.grant(self.lease)
-        return await store.commit(duties.restore(self.roster, roster, self.me, self._lease_id))
+        return await store.commit(transactions.restore(self.roster, roster, self.me, self._lease_id))
 
     def _dropped(self, reason: str | None) -> Dropped:
         if not (reason or "").startswith("left "):  # its own goodbye is no news
@@ -220,19 +217,19 @@ class Membership(Session):
                 await anyio.sleep_until(interval.deadline)
 
     def _reform(self) -> Txn | None:
-        return duties.reform(self.roster, self.me, new_id(), time.time(), may_grow=self.may_grow())
+        return transactions.reform(self.roster, self.me, new_id(), time.time(), may_grow=self.may_grow())
 
     def _next_duty(self) -> Txn | None:
         roster = self.roster
         if roster.members.get(self.me.id, self.me) != self.me:
-            return duties.register(roster, self.me, self._lease_id)
+            return transactions.register(roster, self.me, self._lease_id)
         if txn := self.duty():
             return txn
         tidies, run = roster.first == self.me.id, roster.head and roster.head.stamp.run
         state = roster.structure_of(self.me.team), run, self.may_grow(), tidies and roster.structure
         # At scale, most changes are versions or other teams', which need none of this.
         if self._reformed != state:
-            if txn := self._reform() or duties.tidy(roster, self.me):
+            if txn := self._reform() or transactions.tidy(roster, self.me):
                 return txn
             self._reformed = state
         return None

@@ -16,11 +16,8 @@ import anyio
 import msgspec
 
 from transport import TransportError
-from transport._control import sockets
-from transport._control.connection import Connection
-from transport._control.wire import Service
-from transport._errors import NobodyListens
-from transport._tasks import Tasks
+from transport._link import Connection, Service, sockets
+from transport._runtime import NobodyListens, Tasks
 
 from .._errors import Dropped
 from .records import Member

@@ -5,8 +5,7 @@ from collections.abc import Awaitable, Callable
 import msgspec
 
 from transport import ProtocolError
-from transport._control.connection import Connection
-from transport._control.wire import Service
+from transport._link import Connection, Service
 
 Topics = dict[str, Callable[[bytes], Awaitable[bytes]]]
 

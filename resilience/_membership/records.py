@@ -8,9 +8,9 @@ import msgspec
 from msgspec.structs import replace
 
 from transport import ProtocolError
-from transport._control import msgpack
+from transport._runtime import msgpack
 
-from .._store.base import QUIET
+from .store import QUIET
 
 T = TypeVar("T")
 FORMAT = 1

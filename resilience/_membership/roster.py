@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from .._store.base import QUIET, Changes, Record
 from . import records
 from .records import (
     HEAD,
@@ -28,6 +27,7 @@ from .records import (
     Tip,
     View,
 )
+from .store import QUIET, Changes, Record
 
 _REMEMBERED = 4096
 SILENT = "was silent for its whole lease (frozen, cut off, or its host is down)"

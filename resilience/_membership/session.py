@@ -8,12 +8,12 @@ import anyio
 from msgspec.structs import replace
 
 from transport import AuthError, PeerLost, ProtocolError
-from transport._tasks import Signal, Tasks
+from transport._runtime import Signal, Tasks
 
-from .. import _store
-from .._store.base import QUIET, Record, Store, Txn
-from . import duties
+from . import store as _store
+from . import transactions
 from .roster import SILENT, Roster
+from .store import QUIET, Record, Store, Txn
 
 log = logging.getLogger("resilience")
 _RETRY, _LONGEST_RETRY = 0.05, 0.5
@@ -68,7 +68,7 @@ class Session:
             await self.write(functools.partial(self._expulsion, ids[at : at + _BATCH], reason))
 
     def _expulsion(self, members: list[str], reason: str) -> Txn | None:
-        return duties.expel(self.roster, members, reason)
+        return transactions.expel(self.roster, members, reason)
 
     async def attempt(self, store: Store, txn: Txn) -> bool:
         """Try one transaction. Either way, the roster has moved on when this returns."""

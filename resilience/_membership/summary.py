@@ -7,9 +7,9 @@ one writes a summary of them all, which everybody watches.
 import math
 from collections import Counter
 
-from .._store.base import Put, Txn
 from .records import SUMMARY, Stamp, Summary, encode
 from .roster import Roster
+from .store import Put, Txn
 
 _DELAY_PER_MEMBER, _LONGEST_DELAY = 0.001, 1.0
 

@@ -13,9 +13,8 @@ import anyio.lowlevel
 import msgspec
 
 from transport import TransportError
-from transport._control import wire
-from transport._control.connection import Connection
-from transport._tasks import Tasks
+from transport._link import Connection, wire
+from transport._runtime import Tasks
 
 from .member import Membership
 from .probes import reachable

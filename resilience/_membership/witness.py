@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable
 
-from transport._recorder.format import DONE, FAILED, Owner
-from transport._recorder.ring import Recorder
+from transport._runtime.recorder import DONE, FAILED, Owner, Recorder
 
 from .records import HEAD, LEFT, MEMBER, TRAINER, VIEW, Member, Setback, Stamp
 from .roster import SILENT, Roster

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from .._boxes import split
+from .._layout import split
 from ._pace import Pace, pace
 from ._units import Cut
 

@@ -12,8 +12,7 @@ from dataclasses import dataclass
 import msgspec
 import xxhash
 
-from .._membership.records import TRAINING, VIEW, Member, Stamp, Standing
-from .._membership.roster import Roster
+from .._membership import TRAINING, VIEW, Member, Roster, Stamp, Standing, ranked
 from ._units import Cut, Seat, merged
 
 Seating = dict[int, tuple[str, ...]]  # the members of each replica that takes part, by rank
@@ -42,13 +41,6 @@ class Epoch:
 
 def loss_of(standing: Standing) -> float:
     return math.nan if standing.loss is None else standing.loss
-
-
-def ranked(seats: Sequence[str | None]) -> tuple[str, ...]:
-    """The last ranks fill the vacancies, so that all the others keep what they hold."""
-    count = sum(seat is not None for seat in seats)
-    movers = (seat for seat in seats[count:] if seat)
-    return tuple(seat or next(movers) for seat in seats[:count])
 
 
 def seating(roster: Roster, replicas: int) -> Seating:

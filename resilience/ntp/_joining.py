@@ -1,9 +1,7 @@
 """What a training rank finds out before it takes a seat."""
 
 from .._errors import LayoutError
-from .._membership.member import DIED, Membership
-from .._membership.probes import reachable
-from .._membership.records import MEMBER, Member
+from .._membership import DIED, MEMBER, Member, Membership, reachable
 
 
 class TrainingMembership(Membership):

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 
-from transport._cuda import streams
+from transport._runtime.cuda import streams
 
 from ._pace import Pace
 

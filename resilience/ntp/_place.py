@@ -7,7 +7,7 @@ import torch
 
 from .._collectives import Collectives
 from .._errors import LayoutError
-from .._shard import Shard
+from .._layout import Shard
 from ._units import Cut, Seat, boxes, unit_map, view
 
 

@@ -11,15 +11,11 @@ from typing import TypeVar
 import anyio
 from msgspec.structs import replace
 
-from transport._control import sockets
-from transport._negotiation import Settings
-from transport._tasks import Tasks, within
+from transport._link import Settings, sockets
+from transport._runtime import Tasks, within
 
 from .._errors import GroupChanged, RunFinished, ShardLost
-from .._membership import duties
-from .._membership.meeting import MeetingStore, sweep
-from .._membership.member import Membership
-from .._membership.records import LEFT, Stamp, Standing
+from .._membership import LEFT, MeetingStore, Membership, Stamp, Standing, sweep, transactions
 from . import _epochs
 from ._epochs import Epoch, Scene
 from ._groups import Groups
@@ -225,7 +221,7 @@ class Regrouping:
     async def _expel(self, late: list[str]) -> None:
         """One attempt, since a verdict must not outlast an outage of the store."""
         membership, reason = self.membership, f"kept the other training ranks waiting for {self._timeout:g} s"
-        if membership.store and (txn := duties.expel(membership.roster, late[:32], reason)):
+        if membership.store and (txn := transactions.expel(membership.roster, late[:32], reason)):
             await membership.attempt(membership.store, txn)
 
     def _begin(self, epoch: Epoch) -> Epoch:

@@ -10,13 +10,11 @@ import msgspec
 import torch
 from torch import nn
 
-from transport._tensors import DTYPE_NAMES, DTYPES
+from transport._runtime import DTYPE_NAMES, DTYPES
 
-from .._boxes import Box
 from .._errors import LayoutError
-from .._layout import Entry, Layout
-from .._membership.records import Stamp
-from .._shard import Shard
+from .._layout import Box, Entry, Layout, Shard
+from .._membership import Stamp
 from ._place import Place
 from ._routes import Gradient
 from ._units import Cut, Seat, boxes, view

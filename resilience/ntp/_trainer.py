@@ -12,17 +12,14 @@ import xxhash
 from torch import nn
 
 from transport import Closed, PeerLost
-from transport._control.connection import LEASE, check_seconds
-from transport._engine import Engine
-from transport._negotiation import Settings
-from transport._tasks import within
+from transport._link import LEASE, Settings, check_seconds
+from transport._runtime import IoThread, within
 
 from .._collectives import CollectiveError
 from .._errors import GroupChanged
-from .._membership.member import new_id
-from .._membership.records import TRAINING, Member, Stamp, Standing
-from .._shard import Shard
-from .._store import check_url
+from .._layout import Shard
+from .._membership import TRAINING, Member, Stamp, Standing, new_id
+from .._membership.store import check_url
 from . import _arguments, _batches, _units
 from ._epochs import Epoch
 from ._goodput import GoodputMeter
@@ -89,7 +86,7 @@ class Trainer:
             "", f"{TRAINING}{replica}", rank, degrees[replica], min_world_size=min_degree, standing=standing
         )
         self._replica = replica
-        self._engine: Engine | None = None
+        self._engine: IoThread | None = None
         self._core: Regrouping | None = None
         self._state: State | None = None
         self._sync: GradientSync | None = None  # while an epoch runs
@@ -105,7 +102,7 @@ class Trainer:
         """Returns once this rank has a seat and the job's state. For a spare, that is when it is needed."""
         if self._core:
             raise RuntimeError("this trainer has been entered already; make a new one to join again")
-        self._engine, settings = Engine.acquire(), self._settings
+        self._engine, settings = IoThread.acquire(), self._settings
         try:
             me = msgspec.structs.replace(self._me, id=new_id())
             membership = TrainingMembership(self._url, settings.token, settings.lease, me, self._address)

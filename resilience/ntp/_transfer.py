@@ -7,19 +7,13 @@ import msgspec
 from msgspec.msgpack import Decoder
 
 from transport import PeerLost
-from transport._control.connection import Connection
-from transport._control.wire import Service
-from transport._copies import Copies
-from transport._link import Link
-from transport._negotiation import Settings
-from transport._tasks import Tasks, in_thread
+from transport._link import Connection, Link, Service, Settings
+from transport._runtime import Copies, Tasks, in_thread
 from transport.backends import Payload
 
-from .. import _planner
-from .._boxes import Box
 from .._errors import LayoutError
-from .._membership.member import Membership
-from .._membership.records import Member, Stamp
+from .._layout import Box, planner
+from .._membership import Member, Membership, Stamp
 from ._epochs import Epoch
 from ._state import Contents, State
 from ._units import Seat
@@ -69,17 +63,17 @@ class Transfers:
         def plan() -> dict[str, _Wanted]:
             state.adopt(contents, source)
             wanted = state.layout(contents, state.seat)
-            missing = _planner.everything(wanted)
+            missing = planner.everything(wanted)
             for old in own:
                 held = {"": state.layout(contents, old.seat, owned=epoch.initial)}
-                local = _planner.plan(wanted, missing, held, cast=False)
+                local = planner.plan(wanted, missing, held, cast=False)
                 missing, boxes = local.missing, _boxes(local).get("", [])
                 if old is not state:
                     Copies(zip(state.views(contents, boxes), old.views(contents, boxes), strict=True)).run()
             layouts = {
                 key: state.layout(contents, seat, owned=epoch.initial) for key, (seat, _) in others.items()
             }
-            remote = _planner.plan(wanted, missing, layouts, cast=False, seed=me.id)
+            remote = planner.plan(wanted, missing, layouts, cast=False, seed=me.id)
             if remote.missing:
                 raise LayoutError(f"no rank holds all of {next(iter(remote.missing))!r}: check its Split")
             return _boxes(remote)
@@ -158,5 +152,5 @@ def _find(states: Sequence[State], ask: _Ask) -> State | None:
     return next((state for state in states if (state.stamp, state.seat) == (ask.stamp, ask.seat)), None)
 
 
-def _boxes(plan: _planner.Plan) -> dict[str, _Wanted]:
+def _boxes(plan: planner.Plan) -> dict[str, _Wanted]:
     return {holder: [(use.piece.name, use.piece.box) for use in uses] for holder, uses in plan.reads.items()}

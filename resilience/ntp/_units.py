@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from .._boxes import Box, split, whole
 from .._errors import LayoutError
+from .._layout import Box, split, whole
 
 Ranges = tuple[range, ...]  # in rising order, and apart
 

@@ -4,6 +4,7 @@ from resilience._collectives import CollectiveError, Collectives
 
 from ._generator import Generator
 from ._layout import Layout, layout
+from ._modules import check_decodable
 from ._parts import Part, fused, interleaved_qkv, padded_vocab, unpack_experts
 from ._training import splits, trainable
 
@@ -13,6 +14,7 @@ __all__ = [
     "Generator",
     "Layout",
     "Part",
+    "check_decodable",
     "fused",
     "interleaved_qkv",
     "layout",

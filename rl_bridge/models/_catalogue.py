@@ -11,7 +11,7 @@ from torch import nn
 
 from resilience import LayoutError
 
-from .._weights._experts import packing
+from .._weights import packing
 from ._config import check_config
 from ._plans import Cut, Plan, Rules, Section, Style, pipeline_order
 

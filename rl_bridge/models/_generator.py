@@ -9,7 +9,7 @@ from torch import nn
 from torch._C._distributed_c10d import HashStore
 
 from resilience._collectives import Collectives
-from resilience._shard import Shard
+from resilience._layout import Shard
 
 from ._layout import layout
 from ._modules import check_decodable, tensor_parallel

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from resilience import LayoutError, split
-from resilience._boxes import check_rank, whole
+from resilience._layout import check_rank, whole
 
 from ._catalogue import Catalogue, catalogue
 from ._config import attention

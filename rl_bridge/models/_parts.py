@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from resilience import Box, LayoutError, split
-from resilience._boxes import check_rank
-from resilience._shard import Shard
+from resilience._layout import Shard, check_rank
 
-from .._weights import Weights, _experts, resolve
-from .._weights._resolve import shards_of
+from .._weights import Weights, resolve, shards_of
+from .._weights import experts as _experts
 from ._config import attention, check_config
 
 if TYPE_CHECKING:

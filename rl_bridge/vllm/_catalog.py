@@ -3,12 +3,11 @@
 import anyio
 
 from resilience._layout import Layout
-from resilience._membership.records import Head, Stamp
+from resilience._membership import Head, Stamp
+from resilience._transfer import ReadClients
 from transport import PeerLost
 
-from .._sync.fetch.sources import Sources
-from .._sync.trainer.publishing import Publishing
-from .._sync.trainer.tracking import Ticket
+from .._publisher import Publishing, Ticket
 from ._messages import Published
 
 
@@ -48,7 +47,7 @@ async def _complete(core: Publishing, ticket: Ticket) -> Head:
 
 
 async def _describe(core: Publishing, member: str, digest: bytes) -> Layout:
-    sources = Sources(core.membership, core.settings)
+    sources = ReadClients(core.membership, core.settings)
     try:
         return await (await sources.connect(member, member)).describe(digest)
     finally:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from resilience._shard import Shard
-from transport._tensors import DTYPES
+from resilience._layout import Shard
+from transport._runtime import DTYPES
 
 from ._api import ParamMeta, log, mark_loaded, plan_loads
 from ._messages import Published

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import xxhash
 
-from resilience._membership.records import Stamp
+from resilience._membership import Stamp
 
 STATUS_METHOD = "rl_bridge_status"
 OPTIONS = ("address", "backend", "domain", "lease", "staging", "staging_device")

@@ -11,15 +11,13 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from resilience._membership.records import Stamp
+from resilience._membership import Stamp
 from transport import PeerLost
-from transport._control.connection import check_seconds
-from transport._engine import Engine
-from transport._tasks import within
+from transport._link import check_seconds
+from transport._runtime import IoThread, within
 
 from .. import blocking
-from .._publisher import Report, Update
-from .._sync.trainer.publishing import Publishing
+from .._publisher import Publishing, Report, Update
 from ._catalog import Catalog
 from ._messages import OPTIONS, STATUS_METHOD, Published, Setup, Status, Wanted
 from ._server import Server
@@ -69,7 +67,7 @@ class Replicas:
             raise TypeError(f"push takes what publish() has returned, not {type(update).__name__}")
         with self._lock, contextlib.ExitStack() as stack:
             deadline = time.monotonic() + check_seconds("timeout", timeout)
-            core, engine = inner._front.core, Engine.acquire()
+            core, engine = inner._front.core, IoThread.acquire()
             stack.callback(engine.release)
             stamp = self._prepare(engine, inner, timeout)
             stop = threading.Event()
@@ -83,7 +81,7 @@ class Replicas:
         dropped = {url: failure for url, failure in failures if failure is not None}
         return Report(inner.version, delivered, dropped, inner._ticket.sent.nbytes)
 
-    def _prepare(self, engine: Engine, update: Update, timeout: float) -> Stamp:
+    def _prepare(self, engine: IoThread, update: Update, timeout: float) -> Stamp:
         core = update._core
         stamp, tensors = engine.call_blocking(
             lambda: within(
@@ -149,7 +147,7 @@ class _Visit:
     def __init__(
         self,
         server: Server,
-        engine: Engine,
+        engine: IoThread,
         core: Publishing,
         stamp: Stamp,
         deadline: float,

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 
-from resilience._shard import Shard
+from resilience._layout import Shard
 
 from .._publisher import Report
 from ..blocking import Publisher

@@ -12,7 +12,7 @@ import msgspec
 import torch
 
 from resilience import Dropped, RunFinished
-from resilience._membership.records import Stamp
+from resilience._membership import Stamp
 
 from ..blocking import Staged, Subscriber
 from ._api import WeightTransferEngine, WorkerBase, finish_reload, log, start_reload

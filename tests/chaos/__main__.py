@@ -18,7 +18,7 @@ from pathlib import Path
 _PRELOAD = [
     "tests.chaos.ranks",
     "anyio._backends._asyncio",
-    "resilience._store.etcd.store",
+    "resilience._membership.store.etcd.store",
     "transport.backends._shm",
     "transport.backends._tcp",
 ]
@@ -56,7 +56,7 @@ def confine():
 
 
 def run(options, folder):
-    from rl_bridge._procs import Supervisor
+    from rl_bridge._tools.procs import Supervisor
 
     scratch = folder / "scratch"
     scratch.mkdir()
@@ -65,9 +65,10 @@ def run(options, folder):
     tempfile.tempdir = "/dev/shm"  # etcd's data: a busy disk would hold up its elections
     outcomes = []
     with Supervisor(_PRELOAD, env) as supervisor:
-        from tests.chaos import leaks
         from tests.chaos.ledger import Violation
         from tests.chaos.scenario import Scenario
+
+        from . import leaks
 
         for index, done in enumerate(range(0, options.faults, options.per_job), options.first_job):
             scenario, faults = Scenario(supervisor, folder, options.seed, index), options.faults - done

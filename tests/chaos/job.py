@@ -11,10 +11,11 @@ from multiprocessing.connection import wait
 
 import msgspec
 
-from rl_bridge._procs import ChildError
-from tests.chaos import leaks, ranks
+from rl_bridge._tools.procs import ChildError
 from tests.chaos.ledger import Applied, Ledger, Violation
 from tests.chaos.ranks import LEASE, Spec
+
+from . import leaks, ranks
 
 log = logging.getLogger("chaos")
 _STEP = 0.15  # seconds between versions

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-from rl_bridge._bench.memory import release_free_memory
+from rl_bridge._tools.bench.memory import release_free_memory
 
 
 class Usage(NamedTuple):

@@ -17,13 +17,14 @@ import torch
 
 from bench.hosts import enter
 from resilience import Dropped, GroupChanged, RunFinished
+from resilience._transfer import relay
+from resilience._transfer.reading import Reading
 from rl_bridge import blocking
-from rl_bridge._sync.fetch.reading import Reading
-from rl_bridge._sync.serve import relay
-from tests.chaos import weights
 from tests.chaos.leaks import usage
 from transport import PeerLost
 from transport.backends import Chunk
+
+from . import weights
 
 LEASE = 2.0
 _POLL_EVERY = 0.04

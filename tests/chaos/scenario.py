@@ -8,13 +8,14 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from bench.hosts import Network
-from tests.chaos import leaks
 from tests.chaos.faults import Faults
 from tests.chaos.job import Job
 from tests.chaos.leaks import Usage
 from tests.chaos.ledger import Violation
 from tests.chaos.ranks import LEASE, Spec
 from tests.etcd import Etcd
+
+from . import leaks
 
 log = logging.getLogger("chaos")
 HANG = 15 * LEASE  # seconds without settling, once all faults are repaired

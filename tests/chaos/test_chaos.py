@@ -2,18 +2,19 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
-from tests.chaos import weights
+from tests import ROOT
 from tests.chaos.ledger import Applied, Ledger, Violation
+
+from . import weights
 
 
 def test_a_dozen_faults():
     command = [sys.executable, "-m", "tests.chaos", "--faults", "12", "--seed", "1"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "12 faults, seed 1: no wrong weight, no hang, no leak" in done.stdout
 

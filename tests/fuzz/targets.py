@@ -7,7 +7,6 @@ import functools
 import importlib
 import itertools
 import math
-from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -16,21 +15,22 @@ import zstandard
 
 from resilience import Box, LayoutError
 from resilience._agreement import messages
-from resilience._boxes import whole
-from resilience._layout import Entry, Layout
+from resilience._layout.boxes import whole
+from resilience._layout.layout import Entry, Layout
 from resilience._membership import records
-from rl_bridge import _delta
-from rl_bridge._trace import evidence, perfetto, verdict
-from tests.transport_tests.handshakes import converse, feed
+from resilience._transfer import delta as _delta
+from rl_bridge._tools.trace import evidence, perfetto, verdict
+from tests import ROOT
+from tests.transport.handshakes import converse, feed
 from transport import AuthError, PeerLost, ProtocolError
 from transport._channel import protocol
-from transport._control import msgpack, wire
-from transport._recorder import format as dumps
-from transport._tensors import DTYPES
+from transport._link import wire
+from transport._runtime import msgpack
+from transport._runtime.recorder import format as dumps
+from transport._runtime.tensors import DTYPES
 
 from .inputs import EDGES, anything, packed, spoil, value
 
-ROOT = Path(__file__).parents[2]
 RECORDS = [
     getattr(records, name) for name in ("Member", "View", "Tip", "Holders", "Progress", "Step", "Summary")
 ]
@@ -81,10 +81,10 @@ def decoders():
 
 def message(rng):
     decoder = rng.choice(decoders())
-    decoded = wire.decode(decoder, packed(rng, value(rng, described(decoder.type))))
+    decoded = msgpack.from_peer(decoder, packed(rng, value(rng, described(decoder.type))))
     if isinstance(decoded, protocol.Begin):
         assert protocol.cost(decoded, nbytes := protocol.size(decoded)) >= nbytes >= 0
-        wire.decode(protocol.metas, decoded.meta)
+        msgpack.from_peer(protocol.metas, decoded.meta)
 
 
 def _depth(tree):
@@ -188,7 +188,7 @@ def delta(rng):
 
 @functools.cache
 def _recorded_job():
-    paths = sorted((ROOT / "tests/trace_tests/format-1").iterdir())
+    paths = sorted((ROOT / "tests/rl_bridge/tools/trace/format-1").iterdir())
     return [dumps.decode(path.read_bytes()) for path in paths]
 
 

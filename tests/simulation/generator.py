@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from resilience._agreement.messages import Failure, Fault, Outcome, Phase
 from resilience._agreement.rank import Rank
-from resilience._membership import duties
+from resilience._membership import transactions
 from resilience._membership.records import Holding
 
 from .member import Process
@@ -104,7 +104,7 @@ class Generator(Process):
 
     def duty(self):
         view, progress = self.rank.view, self.rank.progress
-        return duties.announce(self.roster, self.me.team, view, progress) if view and progress else None
+        return transactions.announce(self.roster, self.me.team, view, progress) if view and progress else None
 
     # Fetching and serving
 

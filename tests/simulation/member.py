@@ -4,7 +4,7 @@ import math
 
 from msgspec.structs import replace
 
-from resilience._membership import duties, formation
+from resilience._membership import formation, transactions
 from resilience._membership.records import LEFT, MEMBER, VIEW
 from resilience._membership.roster import Roster
 from resilience._membership.summary import Summariser
@@ -98,13 +98,13 @@ class Process(Node):
             self._heard()
         elif not self._writing:
             if self._registered:
-                if why := duties.verdict(self.roster, roster, self.me, stalled=self.stalled):
+                if why := transactions.verdict(self.roster, roster, self.me, stalled=self.stalled):
                     return self.exit(why)
                 self.me = replace(self.me, settling=True)
                 self.after(LEASE, self._settled, self._store)
                 self._settling_since = self._store
             self._lease = store.table.grant(LEASE, store.clock)
-            self._commit(duties.restore(self.roster, roster, self.me, self._lease))
+            self._commit(transactions.restore(self.roster, roster, self.me, self._lease))
         return None
 
     def _settled(self, since):
@@ -153,22 +153,22 @@ class Process(Node):
     def _next_duty(self):
         roster = self.roster
         for member, reason in self.expelling.items():
-            if txn := duties.expel(roster, [member], reason):
+            if txn := transactions.expel(roster, [member], reason):
                 return txn
         self.expelling.clear()
         if not self.admitted:
             return None
         if roster.members[self.name] != self.me:
-            return duties.register(roster, self.me, self._lease)
+            return transactions.register(roster, self.me, self._lease)
         if txn := self.duty():
             return txn
         tidies, run = roster.first == self.name, roster.head and roster.head.stamp.run
         state = roster.structure_of(self.me.team), run, self.may_grow(), tidies and roster.structure
         if self._reformed != state:
-            txn = duties.reform(
+            txn = transactions.reform(
                 roster, self.me, self.world.new_id(), 1000 + self.world.now, may_grow=self.may_grow()
             )
-            if txn := txn or duties.tidy(roster, self.me):
+            if txn := txn or transactions.tidy(roster, self.me):
                 return txn
             self._reformed = state
         return self._summary() if roster.first == self.name else None
@@ -204,7 +204,11 @@ class Process(Node):
 
     def leave(self, reason=LEFT):
         """Say goodbye if the store is there."""
-        if self.connected and self._store.open and (txn := duties.expel(self.roster, [self.name], reason)):
+        if (
+            self.connected
+            and self._store.open
+            and (txn := transactions.expel(self.roster, [self.name], reason))
+        ):
             self.world.store.commit(self._store, txn)
         self.exit(reason)
 

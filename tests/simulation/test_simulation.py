@@ -4,7 +4,6 @@ import math
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -15,9 +14,10 @@ from resilience._agreement.leader import Leader
 from resilience._agreement.messages import Phase
 from resilience._agreement.rank import Rank
 from resilience._agreement.retries import Retries
-from resilience._membership import duties, formation
+from resilience._membership import formation, transactions
+from resilience._membership.store.base import Txn
 from resilience._membership.summary import Summariser
-from resilience._store.base import Txn
+from tests import ROOT
 
 from .record import Violation
 from .schedule import Schedule
@@ -44,7 +44,7 @@ def test_a_seed_replays_exactly_under_any_hash_seed():
     runs = [
         subprocess.Popen(
             command,
-            cwd=Path(__file__).parents[2],
+            cwd=ROOT,
             env=os.environ | {"PYTHONHASHSEED": hash_seed},
             stdout=subprocess.PIPE,
         )
@@ -104,8 +104,10 @@ def the_leader_ignores_a_new_run(patch):
 
 
 def views_are_written_blindly(patch):
-    reform = duties.reform
-    patch(duties, "reform", lambda *args, **options: (txn := reform(*args, **options)) and Txn(txn.writes))
+    reform = transactions.reform
+    patch(
+        transactions, "reform", lambda *args, **options: (txn := reform(*args, **options)) and Txn(txn.writes)
+    )
 
 
 def epochs_count_on_after_the_store_forgot(patch):

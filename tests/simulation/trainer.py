@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from resilience._agreement.messages import Fault
 from resilience._agreement.trainer import Counter, Published
-from resilience._membership import duties
+from resilience._membership import transactions
 from resilience._membership.records import TRAINER, Stamp
 
 from .member import Process
@@ -124,7 +124,7 @@ class Trainer(Process):
 
     def duty(self):
         if self._counter and self._counter.head:
-            return duties.announce(self.roster, TRAINER, self._seat, self._counter.head)
+            return transactions.announce(self.roster, TRAINER, self._seat, self._counter.head)
         return None
 
     # Serving

@@ -6,8 +6,8 @@ import math
 import random
 from collections import defaultdict
 
-from resilience._store.base import QUIET, Changes
-from resilience._store.table import Table
+from resilience._membership.store.base import QUIET, Changes
+from resilience._membership.store.table import Table
 
 from .record import Record
 

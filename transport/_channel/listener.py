@@ -6,14 +6,8 @@ from collections.abc import AsyncIterator, Sequence
 
 import torch
 
-from .._control.connection import LEASE, Connection, check_timeout
-from .._control.server import Server
-from .._control.wire import Service
-from .._engine import Engine
-from .._errors import Closed
-from .._link import Link
-from .._negotiation import Settings
-from .._tasks import Signal, within
+from .._link import LEASE, Connection, Link, Server, Service, Settings, check_timeout
+from .._runtime import Closed, IoThread, Signal, within
 from . import protocol
 from .receiver import Receiver, Receiving
 from .statistics import new_recorder
@@ -36,7 +30,7 @@ async def listen(
         raise ValueError(f"max_message_bytes must be a whole number of bytes, not {max_message_bytes!r}")
     settings = Settings.checked(backend, token, lease, device)
     end = _Listening(settings, max_message_bytes, None if device is None else settings.device)
-    engine = Engine.acquire()
+    engine = IoThread.acquire()
     try:
         await engine.call(lambda: end.server.open(address))
         yield Listener(end)
@@ -63,7 +57,9 @@ class Listener:
         end = self._end
         end.check_open()
         check_timeout(timeout)
-        engine = Engine.acquire()  # for the receiver, and now: another task may close the listener meanwhile
+        engine = (
+            IoThread.acquire()
+        )  # for the receiver, and now: another task may close the listener meanwhile
         try:
             with end.settings.attendance:
                 accepted = await engine.call(

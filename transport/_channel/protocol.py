@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from .._errors import ProtocolError
-from .._tensors import DTYPES
+from .._runtime import DTYPES, ProtocolError
 
 MAX_TENSORS = 1 << 20
 MAX_DIMS = 64

@@ -8,20 +8,30 @@ from typing import Any, Self
 import anyio
 import torch
 
-from .._control import wire
-from .._control.connection import check_timeout
-from .._copies import Copies, Ready
-from .._engine import Engine
-from .._errors import Closed, EndOfStream, ProtocolError, TransportError
-from .._link import Link
-from .._memory import empty
-from .._recorder import keeping
-from .._recorder.format import DONE
-from .._recorder.ring import Recorder
-from .._tasks import Lock, Signal, Tasks, in_thread, within
-from .._tensors import DTYPE_NAMES, DTYPES, as_tensor, repeats_elements
-from ..backends import Payload
-from ..backends._base import Attendance
+from .._link import Link, check_timeout
+from .._runtime import (
+    DTYPE_NAMES,
+    DTYPES,
+    Closed,
+    Copies,
+    EndOfStream,
+    IoThread,
+    Lock,
+    ProtocolError,
+    Ready,
+    Signal,
+    Tasks,
+    TransportError,
+    as_tensor,
+    empty,
+    in_thread,
+    msgpack,
+    recording,
+    repeats_elements,
+    within,
+)
+from .._runtime.recorder import DONE, Recorder
+from ..backends import Attendance, Payload
 from . import protocol
 from .statistics import ChannelStatistics, note_loss, statistics
 
@@ -38,8 +48,8 @@ class Message:
 class Receiver:
     """Made by `Listener.accept`. Iterating yields messages until the sender closes cleanly."""
 
-    def __init__(self, engine: Engine, end: "Receiving") -> None:
-        self._engine: Engine | None = engine
+    def __init__(self, engine: IoThread, end: "Receiving") -> None:
+        self._engine: IoThread | None = engine
         self._end = end
 
     @property
@@ -166,7 +176,7 @@ class Receiving:
         self._tasks = Tasks()
         link.control.post(protocol.Terms(max_message_bytes, self._window.limit))
         self._tasks.start(self._listen)
-        keeping.start(recorder)
+        recording.start(recorder)
 
     @property
     def pending(self) -> int:
@@ -248,7 +258,7 @@ class Receiving:
                 raise ProtocolError(f"its message of {nbytes} bytes is past the limit of {self._max_bytes}")
             cost = protocol.cost(begin, nbytes)
             self._window.begin(cost)
-            meta = wire.decode(protocol.metas, begin.meta)
+            meta = msgpack.from_peer(protocol.metas, begin.meta)
         except ProtocolError as error:
             raise self.link.control.violation(str(error)) from None
         request = self._request
@@ -290,7 +300,7 @@ class Receiving:
         self._changed.notify()
         async with self._turn:
             self._arrivals.clear()
-        await keeping.stop(self.recorder)
+        await recording.stop(self.recorder)
 
 
 def _move(arrival: _Arrival, request: _Request) -> None:

@@ -10,17 +10,23 @@ import anyio.lowlevel
 import msgspec
 import torch
 
-from .._control import wire
-from .._control.connection import LEASE, check_seconds, check_timeout
-from .._control.sockets import parse
-from .._copies import Ready
-from .._engine import Engine
-from .._errors import Closed, NobodyListens, PeerLost, TransportError
-from .._link import Link
-from .._negotiation import Settings
-from .._recorder import keeping
-from .._tasks import Lock, Signal, Tasks, in_thread, within
-from .._tensors import DTYPE_NAMES, as_tensor
+from .._link import LEASE, Link, Settings, check_seconds, check_timeout, parse, wire
+from .._runtime import (
+    DTYPE_NAMES,
+    Closed,
+    IoThread,
+    Lock,
+    NobodyListens,
+    PeerLost,
+    Ready,
+    Signal,
+    Tasks,
+    TransportError,
+    as_tensor,
+    in_thread,
+    recording,
+    within,
+)
 from ..backends import Payload
 from . import protocol
 from .statistics import ChannelStatistics, new_recorder, note_loss, statistics
@@ -45,7 +51,7 @@ async def connect(
     check_seconds("linger", linger)
     check_timeout(timeout)
     settings = Settings.checked(backend, token, lease, device)
-    engine = Engine.acquire()
+    engine = IoThread.acquire()
     end = _Sending(settings)
     cause: BaseException | None = None
     try:
@@ -71,7 +77,7 @@ async def connect(
 class Sender:
     """Made by `connect`."""
 
-    def __init__(self, engine: Engine, end: "_Sending") -> None:
+    def __init__(self, engine: IoThread, end: "_Sending") -> None:
         self._engine, self._end = engine, end
 
     @property
@@ -169,7 +175,7 @@ class _Sending:
         self._terms = await self.link.control.receive(protocol.terms)
         self._limit = self._terms.limit
         self._tasks.start(self._listen)
-        keeping.start(self.recorder)
+        recording.start(self.recorder)
 
     def check_open(self) -> None:
         if self._closed:
@@ -236,4 +242,4 @@ class _Sending:
                 self.link.control.post(protocol.Bye())
             await self.link.aclose()
         await self._tasks.join()
-        await keeping.stop(self.recorder, cause)
+        await recording.stop(self.recorder, cause)

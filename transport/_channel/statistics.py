@@ -3,10 +3,9 @@
 import secrets
 from dataclasses import dataclass
 
-from .._errors import Closed, TransportError
 from .._link import Link
-from .._recorder.format import DONE, FAILED, Owner
-from .._recorder.ring import Recorder, Total
+from .._runtime import Closed, TransportError
+from .._runtime.recorder import DONE, FAILED, Owner, Recorder, Total
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 A third-party backend subclasses `Backend` and is found by name in the entry-point group `rl_bridge.backends`.
 """
 
-from ._base import Backend, Setup
+from ._base import Attendance, Backend, Setup
 from ._payload import Chunk, Payload
 
-__all__ = ["Backend", "Chunk", "Payload", "Setup"]
+__all__ = ["Attendance", "Backend", "Chunk", "Payload", "Setup"]

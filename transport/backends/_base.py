@@ -8,7 +8,7 @@ from typing import Protocol
 
 import torch
 
-from .._memory import CPU, Buffer
+from .._runtime import CPU, Buffer
 from ._payload import Payload
 
 

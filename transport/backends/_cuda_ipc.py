@@ -12,11 +12,8 @@ from pathlib import Path
 import msgspec
 import torch
 
-from .._control import wire
-from .._copies import Copies
-from .._cuda import ipc, streams
-from .._errors import BackendUnavailable
-from .._memory import Buffer
+from .._runtime import BackendUnavailable, Buffer, Copies, msgpack
+from .._runtime.cuda import ipc, streams
 from . import _gpu
 from ._base import Backend, Setup
 from ._payload import Payload
@@ -48,7 +45,7 @@ class CudaIpc(Backend):
     def open(self, setup: Setup) -> None:
         self._index, self.device = _gpu.own_gpu(setup)
         ours = _Hello(_host(), _gpu.chunk_mib())
-        theirs = wire.decode(_hellos, setup.exchange(msgspec.msgpack.encode(ours)))
+        theirs = msgpack.from_peer(_hellos, setup.exchange(msgspec.msgpack.encode(ours)))
         if theirs.host != ours.host:
             raise BackendUnavailable("the peer is on another host")
         self._chunk = min(ours.chunk_mib, theirs.chunk_mib) << 20
@@ -114,7 +111,7 @@ class CudaIpc(Backend):
         return self._export(buffer.allocation)
 
     def attach(self, handle: bytes) -> torch.Tensor:
-        export, index = wire.decode(_exports, handle), self._index
+        export, index = msgpack.from_peer(_exports, handle), self._index
         if export.gpu in self._uuids and not streams.reaches(index, self._uuids.index(export.gpu)):
             index = self._uuids.index(export.gpu)  # map it on its own GPU, and let torch copy across
         return ipc.attach(export.handle, export.nbytes, index)

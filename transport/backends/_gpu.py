@@ -6,8 +6,8 @@ import socket
 
 import torch
 
-from .._cuda import streams
-from .._errors import BackendUnavailable, PeerLost, ProtocolError
+from .._runtime import BackendUnavailable, PeerLost, ProtocolError
+from .._runtime.cuda import streams
 from ._base import Setup
 
 

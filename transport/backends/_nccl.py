@@ -16,9 +16,8 @@ from typing import TypeVar
 import msgspec
 import torch
 
-from .._control import wire
-from .._cuda import driver, nccl, streams
-from .._errors import BackendUnavailable, PeerLost
+from .._runtime import BackendUnavailable, PeerLost, msgpack
+from .._runtime.cuda import driver, nccl, streams
 from . import _gpu
 from ._base import Backend, Setup
 from ._nccl_owner import Lane, Owner
@@ -71,7 +70,7 @@ class Nccl(Backend):
     def _greet(self, setup: Setup) -> None:
         gpu, host_id = streams.uuids()[self._index], os.environ.get("NCCL_HOSTID", "")
         ours = _Hello(self._owner.key, gpu, host_id, _gpu.chunk_mib())
-        theirs = wire.decode(_hellos, setup.exchange(msgspec.msgpack.encode(ours)))
+        theirs = msgpack.from_peer(_hellos, setup.exchange(msgspec.msgpack.encode(ours)))
         if (ours.gpu, ours.host_id) == (theirs.gpu, theirs.host_id):
             raise BackendUnavailable('both ends are on one GPU, which NCCL refuses; use backend="cuda_ipc"')
         self._first = ours.key < theirs.key

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from .._cuda import driver, nccl
-from .._errors import PeerLost
+from .._runtime import PeerLost
+from .._runtime.cuda import driver, nccl
 
 T = TypeVar("T")
 log = logging.getLogger("transport")

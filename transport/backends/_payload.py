@@ -1,26 +1,13 @@
 """Tensors as one run of bytes, which a backend cuts into chunks of the size that suits it."""
 
 import bisect
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from .._copies import Copies
-from .._memory import host_view, move
-from .._tensors import flat_range, is_lazy, typed
+from .._runtime import Copies, flat_range, host_view, is_lazy, move, offsets, typed
 
 _MAX_VIEWS = 64  # past this, packing beats a vectored call
-
-
-def offsets(sizes: Iterable[tuple[int, int]]) -> tuple[list[int], int]:
-    """Where each (byte count, element size) starts in a payload, and where the payload ends."""
-    starts, end = [], 0
-    for nbytes, itemsize in sizes:
-        if nbytes:
-            end += -end % itemsize
-        starts.append(end)
-        end += nbytes
-    return starts, end
 
 
 class Payload:

@@ -16,8 +16,7 @@ import struct
 
 import torch
 
-from .._errors import BackendUnavailable, PeerLost
-from .._memory import Buffer, map_fd, memfd
+from .._runtime import BackendUnavailable, Buffer, PeerLost, map_fd, memfd
 from ._base import Backend, Setup
 from ._payload import Chunk, Payload
 from ._peer_memory import MAX_RANGES, PeerMemory

@@ -11,8 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 import xxhash
 
-from .._errors import BackendUnavailable, PeerLost, ProtocolError
-from .._memory import host_view
+from .._runtime import BackendUnavailable, PeerLost, ProtocolError, host_view
 from ._base import Backend, Setup
 from ._payload import Chunk, Payload
 

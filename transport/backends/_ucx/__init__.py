@@ -15,9 +15,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 import torch
 
-from ..._control import wire
-from ..._errors import BackendUnavailable, PeerLost, ProtocolError
-from ..._memory import CPU, empty
+from ..._runtime import CPU, BackendUnavailable, PeerLost, ProtocolError, empty, msgpack
 from .._base import Backend, Setup
 from .._payload import Chunk, Payload
 from . import library
@@ -53,7 +51,7 @@ class Ucx(Backend):
         library.check_installed()
         users = library.user_settings()
         ours = _Terms(setup.device.type == "cuda", library.segment_sizes(users))
-        theirs = wire.decode(_terms, setup.exchange(msgspec.msgpack.encode(ours)))
+        theirs = msgpack.from_peer(_terms, setup.exchange(msgspec.msgpack.encode(ours)))
         options = library.options(users, theirs.segments, setup.local_host)
         self._chunk = _CUDA_CHUNK if ours.cuda and theirs.cuda else _HOST_CHUNK
         ucx = library.load()

@@ -12,7 +12,7 @@ from ctypes import byref, c_int, c_int8, c_size_t, c_ssize_t, c_uint, c_uint64, 
 
 import torch
 
-from ..._errors import PeerLost
+from ..._runtime import PeerLost
 
 Range = memoryview | torch.Tensor  # contiguous bytes, on the host or on a GPU
 _IN_PROGRESS = 1

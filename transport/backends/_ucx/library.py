@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ..._errors import BackendUnavailable
+from ..._runtime import BackendUnavailable
 
 VERSION = "0.52"  # the extras pin it, because the only API that does not spin is private
 _SYSFS = Path("/sys/class/infiniband")

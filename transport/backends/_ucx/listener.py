@@ -9,7 +9,7 @@ import hmac
 from ctypes import byref, c_uint64, c_void_p
 from typing import Any
 
-from ..._errors import BackendUnavailable, PeerLost
+from ..._runtime import BackendUnavailable, PeerLost
 from . import ports
 from .endpoints import Address, Endpoint, EndpointParams, status_text, ucp
 

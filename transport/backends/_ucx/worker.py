@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from ..._control import wire
-from ..._errors import BackendUnavailable, PeerLost
+from ..._runtime import BackendUnavailable, PeerLost, msgpack
 from .._base import Setup
 from .endpoints import Endpoint, Range, Request, receive
 from .listener import Listener
@@ -64,7 +63,7 @@ class Worker:
         self._begin(secret)
 
     def connect(self) -> None:
-        invitation = wire.decode(_invitations, self._setup.exchange())
+        invitation = msgpack.from_peer(_invitations, self._setup.exchange())
         try:
             self._endpoint = Endpoint.connect(self._worker.handle, invitation.host, invitation.port)
             self._add(self._endpoint.say(invitation.secret))

@@ -1,0 +1,49 @@
+"""The geometry of a plan: which holders have each part of the boxes that are needed."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from .boxes import Box, without
+from .layout import Kind
+
+Owners = dict[str, int]  # holder -> the number of its box that has the cell
+
+
+def cover(needed: Iterable[Box], kinds: Mapping[str, Kind]) -> list[tuple[Box, Owners]]:
+    """Disjoint cells for what is held of the disjoint `needed`, each with every holder that has all of it."""
+    replicas: dict[Box, Owners] = defaultdict(dict)
+    for holder, kind in kinds.items():
+        for shard, box in enumerate(kind.boxes):
+            replicas[box][holder] = shard
+    cells = []
+    for want in needed:
+        held = [(common, owners) for box, owners in replicas.items() if (common := box.intersect(want))]
+        cells += _cells(held) if len(held) > 1 and _any_overlap([common for common, _ in held]) else held
+    return cells
+
+
+def _any_overlap(boxes: list[Box]) -> bool:
+    """A sweep along the dimension in which the boxes differ most."""
+    dim = max(range(len(boxes[0].offset)), key=lambda d: len({box.offset[d] for box in boxes}))
+    open_boxes: list[Box] = []
+    for box in sorted(boxes, key=lambda box: box.offset[dim]):
+        open_boxes = [other for other in open_boxes if other.offset[dim] + other.shape[dim] > box.offset[dim]]
+        if any(box.intersect(other) for other in open_boxes):
+            return True
+        open_boxes.append(box)
+    return False
+
+
+def _cells(held: list[tuple[Box, Owners]]) -> list[tuple[Box, Owners]]:
+    """Disjoint boxes, each with every holder that has all of it."""
+    cells: list[tuple[Box, Owners]] = []
+    for box, owners in held:
+        refined, fresh = [], [box]
+        for cell, others in cells:
+            if common := cell.intersect(box):
+                refined += [(common, others | owners), *((rest, others) for rest in cell.subtract(common))]
+                fresh = without(fresh, [common])
+            else:
+                refined.append((cell, others))
+        cells = refined + [(rest, owners) for rest in fresh]
+    return cells

@@ -1,0 +1,242 @@
+"""Who sends what: the intersection of the boxes that are missing with the boxes that are held.
+
+Tensors that are wanted alike and held alike are planned as one batch, so the geometry is worked out a few
+dozen times for a model of any depth.
+"""
+
+import functools
+import itertools
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+
+from .boxes import Box, disjoint, tiled, without
+from .cover import Owners, cover
+from .layout import Kind, Layout
+from .offering import Offer, offers
+
+PIECE_BYTES = 4 << 20  # the unit of load balancing, and of what is fetched again after a fault
+_COMMON_BYTES = 1 << 20  # less than this is not worth sharing between the ranks of a host
+Missing = Mapping[str, Sequence[Box]]  # by the name of a distinct destination
+
+
+class Piece(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A box that lies within the holder's box number `shard` of the tensor `name`, and in one tile of it."""
+
+    name: str
+    shard: int
+    box: Box
+    tile: int  # its index in `tiles(the holder's box, PIECE_BYTES // itemsize)`
+
+
+class Use(msgspec.Struct, frozen=True, gc=False):
+    """A piece and the destinations that it is for."""
+
+    piece: Piece
+    fills: tuple[str, ...]
+    # Destinations that are tied to this name but filled from another tensor, which must then be equal.
+    checks: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    reads: dict[str, list[Use]]  # by holder
+    missing: Missing  # what these holders lack
+
+
+class _Demand(msgspec.Struct, gc=False):
+    """A published tensor and the destinations that need it."""
+
+    source: str
+    offer: Offer
+    fills: tuple[str, ...] = ()
+    checks: tuple[str, ...] = ()
+
+
+class Share(NamedTuple):
+    """The same box of several tensors, all from one holder."""
+
+    holder: str
+    kind: Kind
+    shard: int
+    box: Box
+    sources: Sequence[str]  # the tensors' names
+    demands: Sequence[_Demand]
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.sources) * self.box.numel * self.kind.itemsize
+
+    @property
+    def pieces(self) -> int:
+        return len(self.demands) * len(list(_cut(self.kind, self.shard, self.box)))
+
+
+class _Cell(NamedTuple):
+    """The same box of several tensors, and everyone who has it."""
+
+    box: Box
+    owners: Owners
+    kinds: Mapping[str, Kind]
+    names: list[str]
+    demands: list[_Demand]
+    common: bool  # large, and of tensors that are wanted whole
+
+
+_Batches = dict[tuple[Offer, tuple[Box, ...]], list[_Demand]]  # by who has them and what is needed
+
+
+def everything(wanted: Layout) -> Missing:
+    return {name: entry.boxes for name, entry in wanted.distinct.items() if entry.boxes}
+
+
+def remaining(missing: Missing, arrived: Iterable[Use]) -> Missing:
+    filled = defaultdict(list)
+    for use in arrived:
+        for name in use.fills:
+            filled[name].append(use.piece.box)
+    less = functools.cache(without)
+    return {
+        name: list(rest)
+        for name, boxes in missing.items()
+        if (rest := less(tuple(boxes), frozenset(filled.get(name, ()))))
+    }
+
+
+def plan(
+    wanted: Layout, missing: Missing, holders: Mapping[str, Layout], *, cast: bool, seed: str = ""
+) -> Plan:
+    """Fetch each missing element once, spread evenly over the holders that have it.
+
+    Only what the trainer published may be `cast`: a copy could have been rounded already. Receivers plan
+    alone, and `seed` makes them break ties differently. The same arguments give the same plan anywhere.
+    """
+    batches = _batch(wanted, missing, holders, cast, seed)
+    reads: dict[str, list[Use]] = defaultdict(list)
+    for holder, kind, shard, part, _, demands in _share(batches):
+        cuts = list(_cut(kind, shard, part))
+        reads[holder] += [
+            Use(Piece(d.source, shard, box, tile), d.fills, d.checks) for d in demands for tile, box in cuts
+        ]
+    lacking, less = {name: tuple(boxes) for name, boxes in missing.items()}, functools.cache(_unheld)
+    for (offer, _), demands in batches.items():
+        for name in (name for demand in demands for name in demand.fills):
+            lacking[name] = less(lacking[name], offer)
+    return Plan(dict(reads), {name: list(boxes) for name, boxes in lacking.items() if boxes})
+
+
+def shares(wanted: Layout, holders: Mapping[str, Layout], *, seed: str) -> Iterator[Share]:
+    """The plan for all of `wanted` from the trainer, without an object for each piece."""
+    return _share(_batch(wanted, everything(wanted), holders, True, seed))
+
+
+def _batch(
+    wanted: Layout, missing: Missing, holders: Mapping[str, Layout], cast: bool, seed: str
+) -> _Batches:
+    order = sorted(holders)
+    random.Random(seed).shuffle(order)
+    tied = {kind.alias_of for held in holders.values() for kind in held.entries.kinds if kind.alias_of}
+    listed = offers(
+        {holder: holders[holder] for holder in order},
+        itertools.chain(tied, *(wanted.names[name] for name in missing)),
+    )
+
+    @functools.cache
+    def usable(offer: Offer, shape: tuple[int, ...], dtype: str) -> tuple[Offer, set[str | None]]:
+        kinds = {
+            holder: kind
+            for holder, kind in offer.kinds.items()
+            if kind.boxes and kind.shape == shape and dtype in ("", kind.dtype)
+        }
+        return Offer(kinds), {kind.alias_of for kind in kinds.values()}
+
+    demands: dict[tuple[str, str], _Demand] = {}
+    for name, boxes in missing.items():
+        want = wanted.distinct[name]
+        dtype = "" if cast else want.dtype
+        sources: dict[str, None] = {}
+        for alias in wanted.names[name]:
+            if originals := usable(listed[alias], want.shape, dtype)[1]:
+                sources[(next(iter(originals)) if len(originals) == 1 else None) or alias] = None
+        unfilled = tuple(boxes)
+        for source in sources:
+            offer = usable(listed[source], want.shape, dtype)[0]
+            demand = demands.setdefault((source, dtype), _Demand(source, offer))
+            if unfilled:
+                demand.fills += (name,)
+            else:
+                demand.checks += (name,)
+            if len(sources) > 1:
+                unfilled = _unheld(unfilled, demand.offer)
+
+    batches: _Batches = defaultdict(list)
+    for demand in demands.values():
+        needed = tuple([box for name in demand.fills + demand.checks for box in missing[name]])
+        batches[demand.offer, needed].append(demand)
+    return batches
+
+
+def _unheld(boxes: tuple[Box, ...], offer: Offer) -> tuple[Box, ...]:
+    return tuple(without(boxes, {box for kind in offer.kinds.values() for box in kind.boxes}))
+
+
+def _cut(kind: Kind, shard: int, part: Box) -> Iterator[tuple[int, Box]]:
+    return tiled(kind.boxes[shard], PIECE_BYTES // kind.itemsize, part)
+
+
+def _share(batches: _Batches) -> Iterator[Share]:
+    """Cells with the least choice go first, so that the others can even out the load."""
+    cells = []
+    for (offer, needed), demands in batches.items():
+        names = [demand.source for demand in demands]
+        for box, owners in cover(disjoint(needed), offer.kinds):
+            kind = offer.kinds[next(iter(owners))]
+            common = needed[0].shape == kind.shape and len(names) * box.numel * kind.itemsize >= _COMMON_BYTES
+            cells.append(_Cell(box, owners, offer.kinds, names, demands, common))
+    load: dict[str, int] = defaultdict(int)
+    for cell in sorted(cells, key=lambda cell: 1 if cell.common else len(cell.owners)):
+        if cell.common and len(cell.owners) > 1:
+            # Ranks with other layouts are likely to want a whole tensor too. Those on one host can share it
+            # only if they ask the same holders, so neither the seed nor this rank's other reads may count.
+            order = sorted(cell.owners.items())
+            random.Random(f"{cell.names[0]} {cell.box}").shuffle(order)
+            for share in _spread(cell._replace(owners=dict(order)), defaultdict(int)):
+                load[share.holder] += share.nbytes
+                yield share
+        else:
+            yield from _spread(cell, load)
+
+
+def _spread(cell: _Cell, load: dict[str, int]) -> Iterator[Share]:
+    box, owners, kinds, names, demands = cell[:5]
+    first, shard = next(iter(owners.items()))
+    if len(owners) == 1:
+        share = Share(first, kinds[first], shard, box, names, demands)
+        load[first] += share.nbytes
+        yield share
+        return
+    for _, part in _cut(kinds[first], shard, box):
+        start, size = 0, part.numel * kinds[first].itemsize
+        for holder, count in _deal(owners, len(names), size, load):
+            some, start = slice(start, start + count), start + count
+            load[holder] += count * size
+            yield Share(holder, kinds[holder], owners[holder], part, names[some], demands[some])
+
+
+def _deal(owners: Owners, count: int, size: int, load: dict[str, int]) -> list[tuple[str, int]]:
+    """How many of `count` parts each owner gets, if each part in turn goes to the least loaded."""
+    if count == 1:
+        return [(min(owners, key=load.__getitem__), count)]
+    ranked = sorted(owners, key=load.__getitem__)[:count]
+    total = count * size + sum(load[holder] for holder in ranked)
+    while load[ranked[-1]] * len(ranked) > total:  # it is above the level that the others would reach
+        total -= load[ranked.pop()]
+    counts = {holder: (total // len(ranked) - load[holder]) // size for holder in ranked}
+    ranked.sort(key=lambda holder: load[holder] + counts[holder] * size)
+    for holder in ranked[: count - sum(counts.values())]:
+        counts[holder] += 1
+    return [(holder, dealt) for holder, dealt in counts.items() if dealt]

@@ -1,0 +1,60 @@
+"""Where a job's membership records live."""
+
+import importlib
+
+from transport import AuthError
+from transport._link import parse
+
+from .base import QUIET, Changes, Put, Record, Store, Txn
+from .embedded import EmbeddedStore, StoreServer
+from .etcd import SCHEME as ETCD
+from .etcd import locate
+
+__all__ = [
+    "QUIET",
+    "SCHEME",
+    "Changes",
+    "Put",
+    "Record",
+    "Store",
+    "StoreServer",
+    "Txn",
+    "check_url",
+    "connect",
+    "is_etcd",
+]
+
+
+SCHEME = "tcp://"
+
+
+def is_etcd(url: object) -> bool:
+    return isinstance(url, str) and url.startswith(ETCD)
+
+
+def check_url(url: str) -> None:
+    if is_etcd(url):
+        locate(url)
+        try:
+            importlib.import_module(".etcd.store", __name__)  # here, so that it never stalls the engine
+        except ModuleNotFoundError as error:
+            raise ImportError(f"{ETCD} needs {error.name}: pip install 'rl-bridge[etcd]'") from None
+        return
+    try:
+        parse(url.removeprefix(SCHEME))
+    except (ValueError, AttributeError, TypeError):
+        raise ValueError(
+            f"{url!r} is not a coordinator's URL: write tcp://host:port or etcd://host:port/job"
+        ) from None
+
+
+async def connect(url: str, token: bytes, lease: float) -> Store:
+    if not is_etcd(url):
+        return await EmbeddedStore.connect(url.removeprefix(SCHEME), token, lease)
+    from .etcd import EtcdStore
+
+    try:
+        location = locate(url)
+    except ValueError as error:  # a certificate is being replaced, which is no reason to end a running member
+        raise AuthError(str(error)) from None
+    return await EtcdStore.connect(location, lease)

@@ -1,1 +1,0 @@
-"""etcd as the store. Only `url` may be imported without the `etcd` extra."""

@@ -1,0 +1,96 @@
+"""The messages between a reader and a holder. The reader asks, and waits for each answer."""
+
+from typing import Annotated
+
+import msgspec
+
+from .._agreement import Failure
+from .._layout import Piece
+from .._membership import Stamp
+
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Hello(msgspec.Struct, tag=True):
+    member: str
+
+
+class Describe(msgspec.Struct, tag=True):
+    digest: bytes
+
+
+class Description(msgspec.Struct, tag=True):
+    layout: bytes
+
+
+class Read(msgspec.Struct, tag=True, omit_defaults=True):
+    stamp: Stamp
+    digest: bytes
+    pieces: list[Piece] | None = None  # None for the same ones as last time
+    only: list[_Count] | None = None  # indices into them; none at all just reserves the version
+    strict: bool = False
+    mappable: bool = False
+    base: Stamp | None = None  # a version of these pieces that the reader has, for deltas
+    batch: _Count = 0  # bytes in each batch
+    rate: float | None = None  # at which dense bytes have reached this reader
+    intake: bytes | None = None  # read this intake of the holder, which is then a relay
+    chain: int | None = None  # allows a referral; names the chain that has just failed this reader, or -1
+    offer: bytes | None = None  # the reader's own intake, to which later readers may be referred
+
+
+class Refusal(msgspec.Struct, tag=True):
+    failure: Failure
+
+
+class Mapped(msgspec.Struct, tag=True):
+    """Read the snapshot in place. It stays as it is until `Release`, and forever if that never comes."""
+
+    buffer: int
+    handle: bytes | None  # None if this link has had it
+    buffers: list[int]  # all that still exist
+
+
+class Leg(msgspec.Struct, array_like=True):
+    member: str
+    intake: bytes
+    indices: list[_Count] | None  # None for all
+
+
+class Referral(msgspec.Struct, tag=True):
+    """Others are getting these pieces already: read them there, and ask again for the rest."""
+
+    chain: int
+    legs: list[Leg]
+
+
+class Batch(msgspec.Struct, tag=True, omit_defaults=True):
+    """The next `count` pieces follow on the backend: the dense ones, and then the deltas end to end."""
+
+    count: _Count
+    deltas: dict[int, tuple[_Count, int]] = {}  # by piece: its length, and the checksum of the result
+
+
+class Received(msgspec.Struct, tag=True):
+    """The reader has the last batch."""
+
+
+class Release(msgspec.Struct, tag=True):
+    """The reader is done with what it read. With `confirm`, `Good` says that it was there all along."""
+
+    confirm: bool = False
+
+
+class Good(msgspec.Struct, tag=True):
+    pass
+
+
+Request = Hello | Describe | Read | Received | Release
+Answer = Description | Refusal | Mapped | Referral | Batch | Good
+requests: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
+answers: msgspec.msgpack.Decoder[Answer] = msgspec.msgpack.Decoder(Answer)
+
+
+class Refused(Exception):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.reason)
+        self.failure = failure

@@ -1,0 +1,113 @@
+"""A reader's side of its link to one holder."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from msgspec.structs import replace
+
+from transport._link import Link, Service, Settings
+from transport._runtime import Buffer, Copies, in_thread
+
+from .._layout import Layout
+from .._membership import Member
+from . import protocol
+from .protocol import Refused
+from .shard_buffer import ShardBuffer
+from .staging import Landing, Route
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Mapping:
+    memory: torch.Tensor
+    landing: Landing | None = None
+    copy_out: tuple[Landing, Copies] | None = None
+
+
+class ReadClient:
+    def __init__(self, link: Link, member: str) -> None:
+        self.link, self.member = link, member
+        self.rate: float | None = None  # of the last streamed read, in bytes a second
+        self.idle = 0  # fetches since it was last used
+        self.window: Buffer | None = None  # through which a subscriber without staging receives
+        self._named: bytes | None = None
+        self._mappings: dict[int, _Mapping] = {}
+        self._borrowing = False
+        link.control.on_end(self._mappings.clear)  # a dead trainer's snapshots must not live on here
+
+    @classmethod
+    async def dial(cls, member: Member, me: Member, settings: Settings) -> "ReadClient":
+        link = await Link.dial(member.address, Service.SOURCE, settings, member.label, sending=False)
+        link.control.post(protocol.Hello(me.id))
+        return cls(link, member.id)
+
+    async def describe(self, digest: bytes) -> Layout:
+        self.link.control.post(protocol.Describe(digest))
+        encoded = (await self.answer(protocol.Description)).layout
+        layout = await in_thread(lambda: Layout.decode(encoded))
+        if layout.digest != digest:
+            raise self.link.control.violation("its layout does not match its digest")
+        return layout
+
+    def ask(self, route: Route, read: protocol.Read) -> None:
+        if self._named != route.wanted.digest:
+            self._named, read = route.wanted.digest, replace(read, pieces=route.wanted.pieces)
+        self._borrowing = True
+        self.link.control.post(read)
+
+    async def answer(self, expected: type[T] | tuple[type[T], ...]) -> T:
+        try:
+            answer = await self.link.control.receive(protocol.answers)
+        except BaseException:
+            self.abandon()
+            raise
+        if isinstance(answer, protocol.Refusal):
+            raise Refused(answer.failure)
+        if not isinstance(answer, expected):
+            raise self.link.control.violation(f"it answered with {type(answer).__name__} out of turn")
+        return answer
+
+    def release(self) -> None:
+        if self._borrowing:
+            self._borrowing = False
+            self.link.control.post(protocol.Release())
+
+    def abandon(self) -> None:
+        """End a link on which answers may still be on their way."""
+        self.release()
+        self.link.interrupt()
+
+    async def aclose(self) -> None:
+        self.release()
+        await self.link.aclose()
+
+    async def map(self, route: Route, answer: protocol.Mapped) -> Landing:
+        backend = self.link.backend
+        for gone in self._mappings.keys() - answer.buffers:
+            del self._mappings[gone]
+        if (handle := answer.handle) is not None:
+            self._mappings[answer.buffer] = _Mapping(await self.link.run(lambda: backend.attach(handle)))
+        self.link.control.check()
+        mapping = self._mappings[answer.buffer]
+        if mapping.landing is None or mapping.landing.uses is not route.uses:
+            mapping.copy_out = None
+            mapping.landing = await in_thread(
+                lambda: route.within(ShardBuffer.over(route.layout, mapping.memory))
+            )
+        theirs = mapping.landing
+        if backend.durable_mappings:
+            return theirs
+
+        def copy_out() -> Landing:
+            mine = route.staged()
+            if mapping.copy_out is None or mapping.copy_out[0] is not mine:
+                mapping.copy_out = mine, Copies(zip(mine.views, theirs.views, strict=True))
+            mapping.copy_out[1].run()
+            return mine
+
+        mine = await self.link.run(copy_out)
+        self.link.control.post(protocol.Release(confirm=True))
+        await self.answer(protocol.Good)
+        return mine

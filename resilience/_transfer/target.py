@@ -1,0 +1,67 @@
+"""A subscriber's destination tensors."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from transport._runtime import repeats_elements
+
+from .. import Box, LayoutError
+from .shard_buffer import Describer, ShardBuffer, Shards, footprint
+
+
+class Target:
+    """`stock` is replaced whenever the tensors behind the weights are, so a cache can be keyed by it."""
+
+    def __init__(self, weights: Any, shards: Shards, rank: int, world_size: int) -> None:
+        """`weights` is whatever the caller gave, and `shards` is its tensors by name."""
+        self.weights, self.rank, self.world_size = weights, rank, world_size
+        self.keeps: object = None
+        self._describer = Describer()
+        self._bind(self._describer.describe(shards), footprint(shards))
+        self.layout = self.stock.layout
+        self.device = next((t.device for t in self.stock.flat() if not t.is_cpu), torch.device("cpu"))
+
+    def refresh(self, shards: Shards) -> None:
+        """Follow weights that were moved or replaced, as by `module.to()`, instead of writing to dead memory."""
+        if (memory := footprint(shards)) == self._memory:
+            return
+        stock = self._describer.describe(shards)
+        if stock.layout.digest != self.layout.digest:
+            before, now = self.layout.entries, stock.layout.entries
+            name = next((n for n in before | now if before.get(n) != now.get(n)), "their order")
+            raise LayoutError(
+                f"the destination has changed in name, shape, dtype or tying since it was given ({name!r}); "
+                "enter a new subscriber for the new weights"
+            )
+        self._bind(stock, memory)
+
+    def parts(self, name: str, box: Box) -> Iterator[tuple[torch.Tensor, Box]]:
+        """The destination views that a box fills, and the part of the box that each takes."""
+        for held, tensor in zip(self.layout.entries[name].boxes, self.stock.tensors[name], strict=True):
+            if common := held.intersect(box):
+                yield tensor if common == held else tensor[common.slices(held)], common
+
+    def _bind(self, stock: ShardBuffer, memory: list[object]) -> None:
+        spans = []
+        for name, tensors in stock.tensors.items():
+            for tensor in tensors:
+                if repeats_elements(tensor):
+                    raise LayoutError(f"elements of the destination {name!r} share memory (is it expanded?)")
+                spans.append(
+                    (str(tensor.device), tensor.data_ptr(), tensor.nbytes * tensor.is_contiguous(), name)
+                )
+        for (device, start, size, name), (other_device, next_start, _, other) in itertools.pairwise(
+            sorted(spans)
+        ):
+            if device == other_device and next_start < start + max(size, 1):
+                raise LayoutError(
+                    f"the destinations {name!r} and {other!r} overlap in memory without being one tied tensor"
+                )
+        # Detached, so that these keep their memory if a parameter's data is swapped.
+        self.stock = ShardBuffer(
+            stock.layout, {name: [t.detach() for t in ts] for name, ts in stock.tensors.items()}
+        )
+        self._memory = memory

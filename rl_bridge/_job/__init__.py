@@ -1,0 +1,25 @@
+"""A job as a whole: its coordinator, launching its ranks, watching it, and its metrics."""
+
+from .coordinator import Coordinator
+from .job import Change, Changes, Job, Member, Role, describe
+from .launch import launched
+from .metrics import Metrics
+from .observer import Observer, decoded, observing, survey
+from .text import plain
+
+__all__ = [
+    "Change",
+    "Changes",
+    "Coordinator",
+    "Job",
+    "Member",
+    "Metrics",
+    "Observer",
+    "Role",
+    "decoded",
+    "describe",
+    "launched",
+    "observing",
+    "plain",
+    "survey",
+]

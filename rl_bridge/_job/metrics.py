@@ -1,0 +1,108 @@
+"""The statistics of this process's publishers and subscribers, for Prometheus."""
+
+import importlib.util
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Self
+from wsgiref.simple_server import WSGIServer
+
+from transport._link import sockets
+
+from .._member import Statistics, entered, statistics
+from .job import describe
+from .text import plain
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+_PREFIX = "rl_bridge_"
+_FAMILIES = {
+    "version": ("gauge", "The last version that this rank has published, or that its weights hold"),
+    "lag_versions": ("gauge", "How far a group is behind the newest complete version"),
+    "connected": ("gauge", "1 while it is a member, and in touch with the coordinator or etcd"),
+    "snapshot_bytes": ("gauge", "Memory in snapshots"),
+    "link_bytes_per_second": ("gauge", "The rate of a link's last transfer"),
+    "sent_bytes": ("counter", "Weights sent to other members, or mapped by them"),
+    "fetched_bytes": ("counter", "Weights fetched from other members"),
+    "plans": ("counter", "Transfer plans made"),
+    "operations": ("counter", "Operations that have ended"),
+    "operation_seconds": ("counter", "Time in operations that have ended"),
+    "operation_bytes": ("counter", "Bytes of operations that have ended"),
+}
+
+
+class Metrics:
+    """Serves `/metrics` while it is entered, with plain `with`. It is also a collector for a registry of yours."""
+
+    def __init__(self, address: str = "127.0.0.1:0") -> None:
+        self._host, self._port = sockets.parse(address)
+        if importlib.util.find_spec("prometheus_client") is None:
+            raise ImportError("Metrics needs prometheus-client: pip install 'rl-bridge[metrics]'")
+        self._running: tuple[WSGIServer, threading.Thread] | None = None
+
+    @property
+    def url(self) -> str:
+        if self._running is None:
+            raise RuntimeError("enter the metrics endpoint first: use `with`")
+        return f"http://{sockets.join(self._host, self._running[0].server_port)}/metrics"
+
+    def __enter__(self) -> Self:
+        from prometheus_client import CollectorRegistry, start_http_server
+
+        if self._running:
+            raise RuntimeError("this metrics endpoint has been entered already")
+        registry = CollectorRegistry(auto_describe=True)
+        registry.register(self)
+        try:
+            self._running = start_http_server(self._port, self._host, registry)
+        except OSError as error:
+            address = sockets.join(self._host, self._port)
+            raise OSError(error.errno, f"cannot serve metrics on {address}: {error.strerror}") from None
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if self._running:
+            (server, thread), self._running = self._running, None
+            server.shutdown()
+            server.server_close()
+            thread.join()
+
+    def collect(self) -> "list[Metric]":
+        from prometheus_client import Metric
+
+        families = {name: Metric(_PREFIX + name, text, kind) for name, (kind, text) in _FAMILIES.items()}
+        for role in entered():
+            me = role.membership.me
+            seen = describe(role.membership.roster, me)
+            own = {
+                "role": seen.role,
+                "group": me.team,
+                "rank": "" if seen.rank is None else str(seen.rank),
+                "member": me.id,
+            }
+            for name, value, more in _samples(statistics(role)):
+                if value is not None:
+                    family, labels = families[name], {key: plain(text) for key, text in (own | more).items()}
+                    family.add_sample(family.name + "_total" * (family.type == "counter"), labels, value)
+        return list(families.values())
+
+
+def _samples(counters: Statistics) -> Iterator[tuple[str, float | None, dict[str, str]]]:
+    yield "version", counters.version, {}
+    yield "connected", counters.connected, {}
+    yield "snapshot_bytes", counters.snapshot_bytes, {}
+    yield "sent_bytes", counters.bytes_sent, {}
+    yield "fetched_bytes", counters.bytes_fetched, {}
+    yield "plans", counters.plans_made, {}
+    for group, lag in counters.lags.items():
+        yield "lag_versions", lag, {"group": group}
+    # A relay can have several links to one peer, and a series must not repeat: the slowest stands for them.
+    slowest = sorted((p for p in counters.peers if p.rate), key=lambda p: -(p.rate or 0))
+    for (peer, backend, sending), rate in {(p.peer, p.backend, p.sending): p.rate for p in slowest}.items():
+        labels = {"peer": peer, "backend": backend, "direction": "send" if sending else "fetch"}
+        yield "link_bytes_per_second", rate, labels
+    for total in counters.operations:
+        labels = {"kind": total.kind, "outcome": total.outcome}
+        yield "operations", total.count, labels
+        yield "operation_seconds", total.seconds, labels
+        yield "operation_bytes", total.nbytes, labels

@@ -1,0 +1,119 @@
+"""Reading a job's roster and putting questions to its live members, without joining it."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import anyio
+import msgspec
+
+from resilience._membership import Member, Roster, Session, host_id, questions, reachable
+from transport import ProtocolError, TransportError
+from transport._link import LEASE, check_seconds, job_token
+from transport._runtime import IoThread, msgpack, within
+
+T = TypeVar("T")
+_AT_ONCE = 128  # connections, well within the usual limit of 1024 descriptors
+
+
+class Observer(Session):
+    """Lives on the engine. `timeout` bounds the wait for the store, and for each member."""
+
+    def __init__(self, url: str, token: bytes, timeout: float) -> None:
+        super().__init__(url, token, LEASE)
+        self.timeout = timeout
+        self._me = Member("", "", None, 1, host=host_id())
+
+    async def refresh(self) -> None:
+        """Wait for the store, and learn how far every group is."""
+
+        async def work() -> None:
+            while not await self.inquire():
+                self.check()
+                await self.changed.wait(0.1)
+
+        await within(self.timeout, work, self._late)
+
+    async def open(self) -> None:
+        await within(self.timeout, super().open, self._late)
+
+    def _late(self) -> str:
+        return f"{self.url} does not answer" if self.store else f"cannot reach the job: {self.outage}"
+
+    async def ask(self, member: Member, topic: str, body: bytes = b"", *, work: float = 0.0) -> bytes:
+        """Raises `TransportError`. The member has `work` more seconds to answer, as long as it is not silent."""
+        if not reachable(member, self._me):
+            raise TransportError("it listens on loopback on another host")
+        limit, lease = self.timeout + work, min(max(self.timeout, 0.05), 3600.0)
+        with anyio.move_on_after(limit):
+            return await questions.ask(member.address, member.id, self.token, lease, topic, body)
+        raise TransportError(f"it did not answer within {limit:g} s (frozen, cut off or overloaded)")
+
+    async def each(
+        self, members: Iterable[Member], work: Callable[[Member], Awaitable[T]]
+    ) -> tuple[dict[str, T], dict[str, str]]:
+        """What `work` returns for each member, and the error for each of the others, both by member id."""
+        results: dict[str, T] = {}
+        errors: dict[str, str] = {}
+        waiting = list(members)[::-1]
+
+        async def worker() -> None:
+            while waiting:
+                member = waiting.pop()
+                try:
+                    results[member.id] = await work(member)
+                except TransportError as error:
+                    errors[member.id] = str(error)
+
+        async with anyio.create_task_group() as workers:
+            for _ in range(min(_AT_ONCE, len(waiting))):
+                workers.start_soon(worker)
+        return results, errors
+
+
+def decoded(answer: bytes, kind: type[T]) -> T:
+    try:
+        return msgpack.decode(msgspec.msgpack.Decoder(kind), answer)
+    except ValueError as error:
+        raise ProtocolError(f"its answer is malformed (another rl-bridge release?): {error}") from None
+
+
+@contextlib.contextmanager
+def observing(url: str, token: str | bytes | None, timeout: float) -> Iterator[tuple[IoThread, Observer]]:
+    """An open observer, for blocking code: call it through `engine.call_blocking`."""
+    observer = Observer(url, job_token(token), check_seconds("timeout", timeout))
+    engine = IoThread.acquire()
+    try:
+        engine.call_blocking(observer.open)
+        yield engine, observer
+    finally:
+        try:
+            engine.call_blocking(observer.aclose, shield=True)
+        finally:
+            engine.release()
+
+
+@dataclass(frozen=True)
+class Survey:
+    roster: Roster
+    """As it was at the end: `members`, `views`, `departed`, `progress` and `head`."""
+    asked: dict[str, Member]
+    """The members that were live at the start, by id. Each is in `answers` or in `errors`."""
+    answers: dict[str, bytes]
+    errors: dict[str, str]
+
+
+def survey(
+    url: str, topic: str, body: bytes = b"", *, token: str | bytes | None = None, timeout: float = 5.0
+) -> Survey:
+    """Every live member's answer to one question. Raises `TimeoutError` if the store cannot be reached."""
+    with observing(url, token, timeout) as (engine, observer):
+
+        async def work() -> tuple[dict[str, Member], dict[str, bytes], dict[str, str]]:
+            await observer.refresh()
+            asked = dict(observer.roster.members)
+            return asked, *await observer.each(asked.values(), lambda m: observer.ask(m, topic, body))
+
+        found = engine.call_blocking(work)
+    return Survey(observer.roster, *found)

@@ -1,0 +1,52 @@
+"""What a publisher and a subscriber share: joining a job, waiting, statistics, and answering the tools."""
+
+from .checksums import (
+    CHECKSUMS,
+    HOLDINGS,
+    LAYOUT,
+    MOVED_ON,
+    Checksums,
+    Held,
+    Holdings,
+    Part,
+    Question,
+    Readable,
+    Unreadable,
+)
+from .counters import Counters, OperationStatistics, PeerStatistics, Statistics, lag, statistics
+from .front import Front, drive, label, seconds, whole_number
+from .reporting import RECENT, STATUS, Departure, Report
+from .role import Joining, Role, entered
+
+__all__ = [
+    "CHECKSUMS",
+    "HOLDINGS",
+    "LAYOUT",
+    "MOVED_ON",
+    "RECENT",
+    "STATUS",
+    "Checksums",
+    "Counters",
+    "Departure",
+    "Front",
+    "Held",
+    "Holdings",
+    "Joining",
+    "OperationStatistics",
+    "Part",
+    "PeerStatistics",
+    "Question",
+    "Readable",
+    "Report",
+    "Role",
+    "Statistics",
+    "Unreadable",
+    "drive",
+    "entered",
+    "front",
+    "label",
+    "lag",
+    "seconds",
+    "statistics",
+    "whole_number",
+]

@@ -1,0 +1,136 @@
+"""A member's side of `rl-bridge verify`: which versions it holds, and checksums of parts of them.
+
+Nothing is locked or kept for it, so no sync waits. A checksum counts only if the memory still holds that version
+once it has been read.
+"""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import msgspec
+import torch
+import xxhash
+
+from resilience import Box
+from resilience._layout import PIECE_BYTES, Piece, tiles
+from resilience._membership import Stamp
+from resilience._transfer import ShardBuffer
+from transport._runtime import DTYPES, Copies, bits, host_view, in_thread, msgpack
+
+if TYPE_CHECKING:
+    from .role import Role
+
+HOLDINGS, LAYOUT, CHECKSUMS = "holdings", "layout", "checksums"
+MOVED_ON = "it moved on to another version while it was being read"
+
+
+class Held(msgspec.Struct, frozen=True):
+    stamp: Stamp
+    digest: bytes
+    term: int = 0
+
+
+class Holdings(msgspec.Struct):
+    versions: list[Held]
+    why_none: str = ""
+
+
+class Part(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A box within the box number `shard` of a tensor."""
+
+    name: str
+    shard: int
+    box: Box
+    cast: str | None  # the generator's dtype, if it is not the published one
+
+
+class Question(msgspec.Struct):
+    held: Held
+    parts: list[Part]
+
+
+class Checksums(msgspec.Struct):
+    values: list[int]  # of the first parts
+    stopped: str | None = None  # why there are no more
+
+
+_questions = msgspec.msgpack.Decoder(Question)
+
+
+class Unreadable(Exception):
+    """Why a member cannot give checksums of a version."""
+
+
+@dataclass(frozen=True)
+class Readable:
+    """The memory that holds one version."""
+
+    stock: Callable[[], ShardBuffer]
+    check: Callable[[Part], None]  # after a read: raises `Unreadable` unless that was the version
+
+
+class Hasher:
+    def __init__(self, role: "Role") -> None:
+        self._role = role
+        role.membership.topics |= {HOLDINGS: self._holdings, LAYOUT: self._layout, CHECKSUMS: self._checksums}
+
+    async def _holdings(self, _: bytes) -> bytes:
+        try:
+            return msgspec.msgpack.encode(Holdings(list(self._role.readable())))
+        except Unreadable as why:
+            return msgspec.msgpack.encode(Holdings([], str(why)))
+
+    async def _layout(self, digest: bytes) -> bytes:
+        layout = self._role.layout(digest)
+        return await in_thread(lambda: layout.encoded) if layout else b""
+
+    async def _checksums(self, body: bytes) -> bytes:
+        question = await in_thread(lambda: msgpack.decode(_questions, body))
+        answer, cancelled = Checksums([]), threading.Event()
+        try:
+            if (memory := self._role.readable().get(question.held)) is None:
+                raise Unreadable(MOVED_ON)
+            await in_thread(lambda: _read(memory, question.parts, answer.values, cancelled), cancelled.set)
+        except Unreadable as why:
+            answer.stopped = str(why)
+        except (RuntimeError, TypeError, ValueError, LookupError) as error:
+            answer.stopped = f"its weights cannot be read: {error}"
+        return msgspec.msgpack.encode(answer)
+
+
+def _read(memory: Readable, parts: list[Part], values: list[int], cancelled: threading.Event) -> None:
+    stock = memory.stock()
+    for part in parts:
+        if cancelled.is_set():
+            return
+        view = stock.view(Piece(part.name, part.shard, part.box, 0))
+        if not view.untyped_storage().nbytes():
+            raise Unreadable(f"the memory of {part.name!r} has been freed")
+        value = checksum(
+            view, DTYPES[stock.layout.entries[part.name].dtype], DTYPES[part.cast] if part.cast else None
+        )
+        memory.check(part)
+        values.append(value)
+
+
+def checksum(view: torch.Tensor, dtype: torch.dtype, cast_to: torch.dtype | None) -> int:
+    """Of the elements in row-major order, as `dtype` and then as `cast_to`. It stages a few MiB at a time."""
+    state, box = xxhash.xxh3_64(), Box((0,) * view.ndim, tuple(view.shape))
+    for tile in tiles(box, PIECE_BYTES // max(dtype.itemsize, (cast_to or dtype).itemsize)):
+        values = torch.empty(tile.shape, dtype=dtype, device="cpu")
+        Copies([(values, view[tile.slices(box)])]).run()
+        if cast_to:
+            values = _one_nan(values.to(cast_to))
+        state.update(host_view(values.data_ptr(), values.nbytes))
+    return state.intdigest()
+
+
+def _one_nan(values: torch.Tensor) -> torch.Tensor:
+    """Which NaN a cast gives depends on the device, and even on the element's place in a vector."""
+    values = torch.view_as_real(values) if values.is_complex() else values
+    if not values.is_floating_point():
+        return values
+    nan = bits(torch.full((), torch.nan, dtype=values.dtype, device="cpu"))
+    return torch.where(values.isnan(), nan, bits(values))

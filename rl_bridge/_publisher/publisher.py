@@ -1,0 +1,277 @@
+"""The trainer's side."""
+
+import itertools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import torch
+
+from resilience._membership import TRAINER, Member, new_id
+from resilience._transfer import Fill, Frozen, Live, Narrowing, ShardBuffer, check_no_overlap
+from transport._link import LEASE
+from transport._runtime import Copies, Ready, in_thread, within
+from transport._runtime.recorder import Event
+
+from .._member import Front, Statistics, seconds, statistics, whole_number
+from .._member import front as _front
+from .._weights import Weights
+from .publishing import Policy
+from .tracking import Ticket
+from .transforms import Pipeline, Trading
+
+
+@dataclass(frozen=True)
+class Report:
+    """What became of one version."""
+
+    version: int
+    delivered: list[str]
+    """The groups that have applied it, or a later one."""
+    dropped: dict[str, str]
+    """The groups that will not, and why."""
+    bytes_sent: int
+    """By this rank, for this version."""
+
+
+class Update:
+    """A published version."""
+
+    def __init__(self, front: Front[Trading], ticket: Ticket) -> None:
+        self._front, self._core, self._ticket = front, front.core, ticket
+
+    @property
+    def version(self) -> int:
+        return self._ticket.delivery.version
+
+    async def wait(
+        self, timeout: float | None = None, *, min_groups: int = 1, apply_timeout: float | None = None
+    ) -> Report:
+        """Wait until `min_groups` groups, and all that were members at `publish`, have applied it or are dropped."""
+        timeout, apply_timeout = seconds("timeout", timeout), seconds("apply_timeout", apply_timeout)
+        min_groups = whole_number("min_groups", min_groups)
+        tracking, ticket = self._core.tracking, self._ticket
+
+        async def wait() -> Report:
+            await tracking.wait(ticket, min_groups, apply_timeout)
+            delivery = ticket.delivery
+            return Report(
+                self.version, sorted(delivery.delivered), dict(delivery.dropped), ticket.sent.nbytes
+            )
+
+        def late() -> str:
+            event.names = tuple(sorted(ticket.delivery.late)[:64])
+            return tracking.why_late(ticket, min_groups)
+
+        recorder = self._core.membership.recorder
+        with recorder.operation("wait", run=ticket.delivery.run, version=self.version) as event:
+            return await self._front.attend(lambda: within(timeout, wait, late))
+
+
+class Publisher:
+    """One trainer rank. docs/api.md describes the arguments."""
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        rank: int = 0,
+        world_size: int = 1,
+        backend: str | Sequence[str] = "auto",
+        token: str | bytes | None = None,
+        domain: str | None = None,
+        lease: float = LEASE,
+        dtype: torch.dtype | Callable[[str], torch.dtype | None] | None = None,
+        rename: Mapping[str, str | None] | Callable[[str], str | None] | None = None,
+        lora: Literal["merged", "adapter"] = "merged",
+        fp8: bool | Callable[[str], bool] = False,
+        delta: bool | Literal["auto"] = "auto",
+        snapshot: bool = True,
+        max_snapshots: int = 3,
+        snapshot_device: torch.device | str | None = None,
+        apply_timeout: float | None = None,
+        min_rate: float | None = None,
+        linger: float = 30.0,
+        address: str | None = None,
+        join_timeout: float | None = 60.0,
+    ) -> None:
+        self._rank: int | None
+        self._rank, self._world_size = _front.seat(rank, world_size)
+        self._device = _front.device_or_none(snapshot_device)
+        self._pipeline = Pipeline(rename, lora, fp8, _narrowing(dtype))
+        joining = _front.joining(url, backend, token, lease, self._device, address, linger, join_timeout)
+        domain, apply_timeout = _front.label("domain", domain), seconds("apply_timeout", apply_timeout)
+        max_snapshots = whole_number(
+            "max_snapshots", max_snapshots, 2
+        )  # the newest complete one, and the next
+        if min_rate is not None and not (isinstance(min_rate, int | float) and min_rate > 0):
+            raise ValueError(f"min_rate must be a positive number of bytes a second, not {min_rate!r}")
+
+        if not (isinstance(delta, bool) or delta == "auto"):
+            raise ValueError(f'delta must be True, False or "auto", not {delta!r}')
+        if delta is True and not snapshot:
+            raise ValueError("delta=True needs snapshots to compare; leave out snapshot=False")
+        if fp8 is not False and not snapshot:
+            raise ValueError("fp8= quantises into a snapshot; leave out snapshot=False")
+        self._snapshot = snapshot
+        policy = Policy(max_snapshots, apply_timeout, min_rate, delta)
+
+        def make() -> Trading:
+            me = Member(new_id(), TRAINER, self._rank, self._world_size, domain=domain)
+            return Trading(joining, me, policy)
+
+        self._front = Front("publisher", make)
+        self._front.attendance = joining.settings.attendance
+
+    @property
+    def rank(self) -> int | None:
+        return self._rank
+
+    @property
+    def world_size(self) -> int:
+        return self._world_size
+
+    async def __aenter__(self) -> Self:
+        await self._front.enter()
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        await self._front.exit(error)
+
+    async def publish(self, weights: Weights, version: int, *, timeout: float | None = None) -> Update:
+        """Take a snapshot of this rank's shards. The weights may change as soon as this returns."""
+        core, version, timeout = (
+            self._front.core,
+            whole_number("version", version),
+            seconds("timeout", timeout),
+        )
+        if self._rank is None:
+            raise RuntimeError("this publisher has no rank: call reconfigure with one before it publishes")
+        with core.membership.recorder.operation("publish", version=version) as event:
+            return await self._publish(core, weights, version, timeout, event)
+
+    async def _publish(
+        self, core: Trading, weights: Weights, version: int, timeout: float | None, event: Event
+    ) -> Update:
+        layout, live, computation = self._pipeline.prepare(weights)
+        event.tensors = len(layout.entries)
+        if computation and not self._snapshot:
+            raise ValueError(
+                'LoRA is merged into a snapshot; leave out snapshot=False, or pass lora="adapter"'
+            )
+        sources = list(itertools.chain(live.flat(), computation.sources() if computation else ()))
+        ready = Ready(sources)
+
+        home = next((tensor.device for tensor in sources if not tensor.is_cpu), torch.device("cpu"))
+        device = core.settings.device = self._device or home  # for the links that are opened from now on
+        core.serving.deltas.mostly_frozen = self._pipeline.mostly_frozen
+        core.needed_by_others = computation is not None
+        waiting = "has no room: other trainer ranks have not published the ones before it"
+
+        def copy(reusable: list[ShardBuffer | None]) -> Frozen | Live:
+            snapshot = reusable.pop()
+            if snapshot is None or snapshot.layout is not layout:
+                snapshot = None  # free the old memory first
+                check_no_overlap(layout)
+            if not self._snapshot:
+                return _in_place(live, ready)
+            pinned = device.type == "cpu" and home.type == "cuda"
+            snapshot = snapshot or ShardBuffer.allocate(layout, device, pinned=pinned)
+            copies = Copies(zip(snapshot.flat(), live.flat(), strict=False))  # what is computed comes last
+            ready.wait()
+            copies.run()
+            return Frozen(snapshot)
+
+        async def take(snapshot: ShardBuffer | None) -> Frozen | Live:
+            nonlocal waiting
+            reusable, snapshot, term = [snapshot], None, core.board.term
+            holding = await in_thread(lambda: copy(reusable))
+            event.bytes = holding.buffer.tensor.nbytes if holding.buffer else 0
+            if computation:
+                waiting = "was still being merged or quantised"
+                await computation.run(core, version, term, holding.stock)
+            return holding
+
+        async def publish() -> Ticket:
+            left, started = timeout, time.monotonic()
+            if computation and computation.trades:
+                await within(timeout, core.formed, late)
+                left = timeout and max(0.0, round(timeout - (time.monotonic() - started), 2))
+            return await core.publish(version, take, left, late)
+
+        def late() -> str:
+            if core.stale(version):
+                return f"version {version} needs a new run, and the store has not said whether one has begun"
+            trades = computation is not None and computation.trades
+            return f"version {version} {(core.why_waiting() if trades else None) or waiting}"
+
+        ticket = await self._front.call(publish)
+        event.run = ticket.delivery.run
+        return Update(self._front, ticket)
+
+    async def wait_for(
+        self, groups: int = 1, *, max_lag: int | None = None, timeout: float | None = None
+    ) -> list[str]:
+        """Wait until there are `groups` groups, none more than `max_lag` version numbers behind. Returns them."""
+        core, groups, timeout = self._front.core, whole_number("groups", groups), seconds("timeout", timeout)
+        max_lag = None if max_lag is None else whole_number("max_lag", max_lag)
+
+        async def wait() -> list[str]:
+            while True:
+                core.membership.check()
+                near, far = core.tracking.keeping_up(max_lag)
+                if len(near) >= groups and not far:
+                    return near
+                await core.changed.wait()
+
+        def late() -> str:
+            near, far = core.tracking.keeping_up(max_lag)
+            event.names = tuple(far[:64])
+            behind = f"; more than {max_lag} versions behind: {', '.join(map(repr, far))}" if far else ""
+            return f"{len(near)} of {groups} groups are ready{behind}"
+
+        with core.membership.recorder.operation("wait_for") as event:
+            return await self._front.attend(lambda: within(timeout, wait, late))
+
+    async def reconfigure(self, *, rank: int | None, world_size: int) -> None:
+        """Take another rank in the same run, or none. Versions are complete once every new rank has called this."""
+        core = self._front.core
+        seat, self._world_size = _front.seat(0 if rank is None else rank, world_size)
+        self._rank = None if rank is None else seat
+        await self._front.call(lambda: core.reconfigure(self._rank, self._world_size))
+
+    async def finish(self) -> None:
+        """Declare the last published version the last of the run."""
+        await self._front.call(self._front.core.finish)
+
+    def statistics(self) -> Statistics:
+        return statistics(self._front.last or self._front.core)
+
+
+def _in_place(weights: ShardBuffer, ready: Ready) -> Live:
+    stock = ShardBuffer(
+        weights.layout, {name: [t.detach() for t in ts] for name, ts in weights.tensors.items()}
+    )
+    live = Live(stock)
+    ready.wait()
+    live.fingerprint(Fill(name, box, view, view) for (name, _, _), (box, view) in stock.tiles.items())
+    return live
+
+
+def _narrowing(dtype: torch.dtype | Callable[[str], torch.dtype | None] | None) -> Narrowing | None:
+    if dtype is None:
+        return None
+
+    def checked(wanted: object, what: str) -> torch.dtype | None:
+        if wanted is None or (isinstance(wanted, torch.dtype) and wanted.is_floating_point):
+            return wanted
+        raise TypeError(f"{what} must be a floating-point torch.dtype or None, not {wanted!r}")
+
+    def narrow(name: str, own: torch.dtype) -> torch.dtype:
+        wanted = checked(dtype(name), f"dtype({name!r})") if callable(dtype) else dtype
+        return wanted if wanted and own.is_floating_point and wanted.itemsize < own.itemsize else own
+
+    if not callable(dtype):
+        checked(dtype, "dtype")
+    return narrow

@@ -1,0 +1,291 @@
+"""A trainer rank on the engine: its snapshots, and its part in making a version complete."""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import anyio
+import anyio.lowlevel
+
+from resilience._agreement import Counter, Failure, Fault, Published, Tally
+from resilience._layout import Layout
+from resilience._membership import TRAINER, Member, Stamp, Team, View, transactions
+from resilience._membership.store import Txn
+from resilience._transfer import CHANGED, DeltaPolicy, Frozen, Lendable, Live, Read, ShardBuffer
+from transport._runtime import Lock, Tasks, within
+
+from .._member import Counters, Held, Joining, Readable, Role
+from .readable import readable
+from .snapshots import Snapshot, Snapshots
+from .tracking import Ticket, Tracking
+
+log = logging.getLogger("rl_bridge")
+
+
+@dataclass(frozen=True)
+class Policy:
+    max_snapshots: int
+    apply_timeout: float | None
+    min_rate: float | None
+    delta: bool | Literal["auto"]
+
+
+class Publishing(Role):
+    def __init__(self, joining: Joining, me: Member, policy: Policy) -> None:
+        super().__init__(joining, me)
+        self.snapshots = Snapshots(policy.max_snapshots)
+        self.tracking = Tracking(self.membership, policy.apply_timeout)
+        self.serving.min_rate, self.serving.deltas = policy.min_rate, DeltaPolicy(policy.delta)
+        self._scans = Tasks()
+        self.membership.duty = self._announce
+        self._team = Team(self.membership, Published, Tally, self.react)
+        self._view: View | None = None
+        self._counter: Counter | None = None
+        self._complete: Snapshot | None = None
+        self._last: int | None = None  # the next version must be above this
+        self._run = self._term = self._misses = 0
+        self._closing = self._finished = self._stopped = False
+        self._filling: list[int] = []  # the buffer that is being reused, which readers should keep mapped
+        self._turn = Lock()
+
+    async def publish(
+        self,
+        version: int,
+        take: Callable[[ShardBuffer | None], Awaitable[Frozen | Live]],
+        timeout: float | None,
+        late: Callable[[], str],
+    ) -> Ticket:
+        """`take` fills a snapshot, in the memory that it is given if that fits. A timeout discards no full one."""
+
+        async def fill() -> tuple[View | None, Frozen | Live]:
+            await self._admit(version, turn)
+            # The weights belong to the run as it is now, whatever happens during the copy.
+            seat, tally = self._view, self._team.order
+            announced = Stamp(self._run, tally.announced) if tally and tally.announced is not None else None
+            reusable = [self.snapshots.make_room(self._needed, announced)]
+            self._filling = [stock.buffer.id for stock in reusable if stock and stock.buffer]
+            return seat, await take(reusable.pop())
+
+        async with contextlib.AsyncExitStack() as turn:
+            seat, holding = await within(timeout, fill, late)
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            ticket = self.tracking.begin(version)
+            if seat and not seat.active and seat.spoiled:
+                # Its number may be one that the broken run has used, so nothing may take it for that version.
+                ticket.abandon()
+                return ticket
+            holding.sent, snapshot = ticket.sent, Snapshot(holding, version)
+            if seat:
+                snapshot.seat(seat.run, seat.term)
+                ticket.delivery.run, ticket.term = seat.run, seat.term
+            self._compare(snapshot)
+            if seat is None or seat.term == self._term:
+                self._last = version
+            self.snapshots.all = [s for s in self.snapshots.all if not _twins(s, snapshot)]
+            self.snapshots.all.append(snapshot)
+            self.react()
+            return ticket
+
+    async def _admit(self, version: int, turn: contextlib.AsyncExitStack) -> None:
+        """Take the turn, check the version's number, and wait until there is room for it."""
+        membership = self.membership
+        await turn.enter_async_context(self._turn)
+        await membership.confirm()
+        if self._finished:
+            raise RuntimeError("this publisher has called finish(), so it can publish no more")
+        if self._broken or self.stale(version):
+            # Only the store can say whether a new run has begun. A version that goes back needs one.
+            with anyio.move_on_after(None if self.stale(version) else 2 * membership.lease):
+                await self.changed.until(
+                    lambda: membership.error or (membership.store and not membership.roster.settling)
+                )
+            await membership.catch_up()
+        if self._broken:
+            log.warning("version %d cannot become complete: %s", version, self.tracking.why_broken())
+        elif self.stale(version):
+            raise ValueError(f"versions must rise within a run, but {version} follows {self._last}")
+        for old in [s for s in self.snapshots.all if isinstance(s.holding, Live)]:
+            self.snapshots.all.remove(old)  # its bytes are the weights that have just changed
+            old.let_go()
+        await self.changed.until(lambda: self.snapshots.has_room(self._needed) or membership.error)
+        membership.check()
+
+    def stale(self, version: int) -> bool:
+        return self._last is not None and version <= self._last
+
+    def _compare(self, snapshot: Snapshot) -> None:
+        """Start the scan for changes, if some reader is likely to ask for them."""
+        if not (self.snapshots.all and any(reader.wants_deltas for reader in self.serving.readers)):
+            return
+        previous = self.snapshots.all[-1]
+        old, new = previous.holding, snapshot.holding
+        follows = previous.term == snapshot.term and previous.version < snapshot.version
+        if follows and isinstance(old, Frozen) and isinstance(new, Frozen) and old.layout is new.layout:
+            step, loans = new.follow(old, previous.version)
+            self._scans.start(step.scan, loans, self.serving.deltas)
+
+    async def finish(self) -> None:
+        await self.membership.confirm()
+        if self.tracking.last is None:
+            raise RuntimeError("finish() needs a last version: publish one first")
+        self._finished = True
+        self.membership.recorder.note("finish")
+        self.react()
+
+    async def reconfigure(self, rank: int | None, world_size: int) -> None:
+        async with self._turn:
+            await self.membership.confirm()
+            me = self.membership.me
+            await self.membership.catch_up()
+            if (rank, world_size) == (me.rank, me.world_size) and self._view and self._view.active:
+                return  # a new term would void what the other ranks have published meanwhile
+            # What waits for a term to form was cut for the old rank, and must not count in the new one.
+            self.snapshots.all = [s for s in self.snapshots.all if s.term is not None]
+            self.tracking.abandon_unformed()
+            await self.membership.update(rank=rank, world_size=world_size, reconfigured=me.reconfigured + 1)
+            await self.membership.catch_up()
+
+    def step(self) -> float:
+        me, view = self.membership.me, None if self._stopped else self.membership.view
+        if view and view.reconfigured[view.seats.index(me.id)] != me.reconfigured:
+            view = None
+        if view != self._view:
+            self._enter(view)
+        if view and view.active:
+            self._adopt(view)
+            current = [
+                (s.version, s.holding.layout.digest) for s in self.snapshots.all if s.term == view.term
+            ]
+            self._team.report(Published(tuple(current), self._closing, self._finished, self._misses))
+            if self._counter:
+                self._team.announce(self._counter.decide(time.monotonic(), self._team.statuses))
+                for member, status in self._team.statuses.items():
+                    if status.snapshots:
+                        self._team.note_progress(member, view.run, status.snapshots[-1][0])
+            if tally := self._team.order:
+                same = (s for s in self.snapshots.all if (s.term, s.version) == (view.term, tally.complete))
+                self._complete = next(same, self._complete)
+        return min(self.tracking.observe(), self._counter.wake if self._counter else math.inf)
+
+    def _enter(self, view: View | None) -> None:
+        self._view = view
+        self._team.enter(view if view and view.active else None)
+        self._counter = Counter(view) if view and self._team.leading else None
+        if view is None or view.term != self._term:
+            head = self.membership.roster.head
+            goes_on = head is not None and head.stamp.run == (view.run if view else self._run)
+            floor = [head.stamp.version] if head and goes_on else []
+            self._last = max([s.version for s in self.snapshots.all if s.term is None] + floor, default=None)
+        if view:
+            self._run, self._term = view.run, view.term
+
+    def _adopt(self, view: View) -> None:
+        """What was published while the other ranks were still joining belongs to the term that they form."""
+        for snapshot in [s for s in self.snapshots.all if s.term is None]:
+            snapshot.seat(view.run, view.term)
+            self.snapshots.all = [s for s in self.snapshots.all if not _twins(s, snapshot)]
+        self.tracking.adopt(view)
+
+    @property
+    def _broken(self) -> bool:
+        """Whether what this rank publishes now can never be part of a version."""
+        view = self._view
+        return view is not None and not view.active and view.spoiled
+
+    def _needed(self, snapshot: Snapshot) -> bool:
+        tally, head = self._team.order, self.membership.roster.head
+        if snapshot is self._complete:
+            return True
+        if head and snapshot.stamp == head.stamp and (tally is None or tally.complete is None):
+            self._complete = snapshot  # its view ended before this rank was told
+            return True
+        if snapshot.term is None:
+            stored = self.membership.roster.views.get(TRAINER)
+            return self._view is not None or not (stored and stored.active)
+        if self._view is None or snapshot.term != self._term or self._broken or self._team.cut_off:
+            return False
+        limits = [] if tally is None else [v for v in (tally.complete, tally.floor) if v is not None]
+        return all(snapshot.version >= limit for limit in limits)
+
+    def _announce(self) -> Txn | None:
+        if self._view and self._counter and self._counter.head:
+            return transactions.announce(self.membership.roster, TRAINER, self._view, self._counter.head)
+        return None
+
+    def readable(self) -> dict[Held, Readable]:
+        return readable(self.snapshots)
+
+    def counters(self) -> Counters:
+        ticket, progress = self.tracking.last, dict(self.membership.roster.progress)
+        return Counters(
+            ticket.delivery.version if ticket else None,
+            {g: progress[g].applied if g in progress else None for g in list(self.tracking.groups.live)},
+            snapshot_bytes=sum(s.holding.layout.nbytes for s in list(self.snapshots.all) if s.holding.buffer),
+        )
+
+    async def deliver(self) -> None:
+        self._closing = True
+        self.react()
+        version = self.tracking.last.delivery.version if self.tracking.last else None
+        with self.membership.recorder.operation("linger", version=version):
+            await self.changed.until(lambda: self.membership.error or not self._outstanding())
+
+    def _outstanding(self) -> bool:
+        ticket, head, tally = self.tracking.last, self.membership.roster.head, self._team.order
+        if ticket is None or not self.tracking.groups.live:
+            return False
+        if any(reader.reserving for reader in self.serving.readers):
+            return True  # its group counts as having staged the version, but reads it only when it applies
+        skipped = tally is not None and tally.floor is not None and tally.floor > ticket.delivery.version
+        if not (ticket.complete or skipped or self.tracking.hopeless(ticket)):
+            return True  # other ranks have yet to publish it
+        if head is None or head.stamp.run != self._run:
+            return False
+        if self._team.view is None and not head.closing:
+            return False  # nobody can tell the groups to fetch
+        if self._finished and ticket.complete and self._team.view and not head.finished:
+            return head.stamp.version == ticket.delivery.version
+        return bool(self.tracking.lacking(head.stamp))
+
+    async def stop(self) -> None:
+        self._stopped = True
+        self.react()
+        await self._team.tasks.stop()
+        await self._scans.stop()
+
+    async def aclose(self, cause: BaseException | None) -> None:
+        await super().aclose(cause)
+        self.snapshots.all, self._complete = [], None
+
+    def layout(self, digest: bytes) -> Layout | None:
+        return next((s.holding.layout for s in self.snapshots.all if s.holding.layout.digest == digest), None)
+
+    def find(self, read: Read) -> Lendable | Failure:
+        if self.membership.error:
+            return Failure(Fault.UNAVAILABLE, "it was dropped from the job")
+        last = self.snapshots.all[-1].stamp if self.snapshots.all else None
+        if read.strict and last and last > read.stamp and not self._broken:
+            return Failure(Fault.STALE, "it has published a newer version")
+        for snapshot in self.snapshots.all:
+            holding = snapshot.holding
+            if snapshot.stamp == read.stamp and holding.layout.digest == read.digest:
+                if isinstance(holding, Live) and not holding.readable():
+                    holding.sent.tampered = True
+                    self.changed.notify()
+                    return CHANGED
+                return holding
+        self._misses += 1
+        self.react()
+        return Failure(Fault.GONE, "it no longer holds that version")
+
+    def buffers(self) -> list[int]:
+        return self._filling + [s.holding.buffer.id for s in self.snapshots.all if s.holding.buffer]
+
+
+def _twins(old: Snapshot, new: Snapshot) -> bool:
+    """An incomplete version of an earlier term, which is now published again."""
+    return old is not new and old.stamp is not None and old.stamp == new.stamp

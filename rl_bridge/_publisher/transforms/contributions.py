@@ -1,0 +1,187 @@
+"""What a trainer rank has posted for the others, and, on the first rank, who offers what."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import msgspec
+import torch
+
+from resilience import Box
+from resilience._layout import Piece, scale_box
+from resilience._membership import Membership
+from transport._link import Connection, Service
+from transport._runtime import bits
+
+from .recipe import PEAKS
+
+Posts = dict[str, list[tuple[Box, torch.Tensor]]]  # by key: each offered box, and its values on the host
+
+
+class Enrol(msgspec.Struct, tag=0):
+    term: int
+    version: int
+    member: str
+    offers: bytes
+
+
+class Who(msgspec.Struct, tag=1):
+    """Answered once a rank that is not `known` has reached this version."""
+
+    term: int
+    version: int
+    known: list[str]
+
+
+class Pull(msgspec.Struct, tag=2):
+    """Answered once these have been posted."""
+
+    term: int
+    version: int
+    pieces: list[Piece]
+
+
+class Holders(msgspec.Struct, tag=0):
+    offers: dict[str, bytes] = {}
+    everyone: bool = False  # no other rank will offer anything for this version
+
+
+class Parts(msgspec.Struct, tag=1):
+    blobs: list[bytearray] = []
+    refusal: str | None = None
+    moved: bool = False
+
+
+Request = Enrol | Who | Pull
+requests: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
+replies: msgspec.msgpack.Decoder[Holders | Parts] = msgspec.msgpack.Decoder(Holders | Parts)
+
+
+def pulled(piece: Piece) -> Box:
+    """The box of the values that answer for a piece."""
+    return _grain(piece.name, piece.box)
+
+
+def _grain(key: str, box: Box) -> Box:
+    return scale_box(box) if key.startswith(PEAKS) else box
+
+
+@dataclass
+class _Sheet:
+    posts: Posts = field(default_factory=dict)
+    read: set[str] = field(default_factory=set)
+    full: bool = False
+    helpers: set[str] = field(default_factory=set)  # the members whose posts this rank has computed with
+
+
+class Board:
+    def __init__(self, membership: Membership, published: Callable[[str], int | None]) -> None:
+        """`published` gives the last version of a member, as far as this rank knows."""
+        self.term: int | None = None  # while every seat is taken
+        self._last_term: int | None = None
+        self._membership, self._published = membership, published
+        self._sheets: dict[int, _Sheet] = {}  # by version
+        self._enrolled: dict[str, Enrol] = {}
+        self._settled = -1
+        membership.server.handlers[Service.EXCHANGE] = self._serve
+
+    def follow(self, term: int | None, settled: int) -> None:
+        """No version up to `settled` will be asked for any more."""
+        if term not in (None, self._last_term):  # a term that only pauses keeps what was posted in it
+            self._last_term, self._sheets, self._enrolled = term, {}, {}
+        self.term, self._settled = term, settled
+        if self._sheets:
+            self._sheets = {version: sheet for version, sheet in self._sheets.items() if version > settled}
+
+    def begin(self, version: int) -> None:
+        if version < (tried := max(self._sheets, default=version)):
+            raise ValueError(f"versions must rise within a run, but {version} follows an attempt at {tried}")
+        # Those of calls that failed would pile up.
+        me = self._membership.me.id
+        self._sheets = {v: s for v, s in self._sheets.items() if v == version or self._past(me, v)}
+        self._sheets.setdefault(version, _Sheet()).helpers.clear()
+
+    def depend(self, term: int, version: int, members: Iterable[str]) -> None:
+        if term == self._last_term and version in self._sheets:
+            self._sheets[version].helpers.update(members)
+
+    def post(self, term: int | None, version: int, posts: Posts, *, full: bool) -> None:
+        """With `full`, nothing more follows for this version."""
+        if term != self._last_term:  # a thread that was at work when its term ended
+            return
+        sheet = self._sheets.setdefault(version, _Sheet())
+        for key in sheet.read & posts.keys():
+            if _plain(sheet.posts[key]) != _plain(posts[key]):
+                raise ValueError(
+                    f"other trainer ranks have used {key} from an earlier call for version {version}, and "
+                    "the weights have changed since: publish them under a new number on every rank"
+                )
+        sheet.posts |= posts
+        sheet.full |= full
+        self._membership.changed.notify()
+
+    async def _serve(self, connection: Connection) -> None:
+        changed = self._membership.changed
+        connection.on_end(changed.notify)
+        while True:
+            request = await connection.receive(requests)
+            # The asker may have heard of a term first. If it is the one behind, it hangs up once it hears.
+            while request.term != self.term or (reply := self._answer(request)) is None:
+                connection.check()
+                await changed.wait()
+            connection.post(reply)
+
+    def _answer(self, request: Request) -> Holders | Parts | None:
+        if isinstance(request, Pull):
+            return self._parts(request)
+        if isinstance(request, Enrol):
+            self._enrolled[request.member] = request
+            self._membership.changed.notify()
+            return Holders()
+        view = self._membership.view
+        others = set(view.members if view else ()).difference(request.known)
+        there = {m: e.offers for m in others if (e := self._enrolled.get(m)) and e.version >= request.version}
+        everyone = all(self._past(member, request.version) for member in others - there.keys())
+        return Holders(there, everyone) if there or everyone else None
+
+    def _past(self, member: str, version: int) -> bool:
+        last = self._published(member)
+        return last is not None and last >= version
+
+    def _parts(self, pull: Pull) -> Parts | None:
+        moved = Parts(refusal=f"has other shards than it offered for version {pull.version}", moved=True)
+        if (sheet := self._sheets.get(pull.version)) is None:
+            if self._published(self._membership.me.id) == pull.version > self._settled:
+                return moved
+            if (
+                self._past(self._membership.me.id, pull.version)
+                or max(self._sheets, default=-1) > pull.version
+            ):
+                return Parts(
+                    refusal=f"has gone past version {pull.version}: use the same numbers on every rank"
+                )
+            return None
+        me, view = self._membership.me.id, self._membership.view
+        if view and self._past(me, pull.version) and not sheet.helpers <= set(view.members):
+            # Its replacement may have other weights, and then the two would scale one block differently.
+            return Parts(
+                refusal=f"has computed version {pull.version} with a rank that is gone: "
+                "publish under a new number on every rank"
+            )
+        if any(piece.name not in sheet.posts for piece in pull.pieces):
+            return moved if sheet.full else None
+        blobs = []
+        for piece in pull.pieces:
+            found = next((post for post in sheet.posts[piece.name] if post[0].contains(piece.box)), None)
+            if found is None:
+                return moved
+            sheet.read.add(piece.name)
+            blobs.append(_bytes(found[1][pulled(piece).slices(_grain(piece.name, found[0]))]))
+        return Parts(blobs)
+
+
+def _bytes(tensor: torch.Tensor) -> bytearray:
+    return bytearray(bits(tensor).numpy().tobytes())
+
+
+def _plain(posts: list[tuple[Box, torch.Tensor]]) -> list[tuple[Box, bytearray]]:
+    return [(box, _bytes(tensor)) for box, tensor in posts]

@@ -1,0 +1,225 @@
+"""Small tensors that trainer ranks need from each other in order to compute one version.
+
+A rank posts what it has, and others pull it, so a rank waits only for those that hold what it lacks. The
+first rank's engine tells who offers what; that is asked once, and again only after a layout has changed.
+"""
+
+import functools
+from collections.abc import Awaitable, Callable, Collection
+from typing import NamedTuple, TypeVar
+
+import anyio
+import msgspec
+import torch
+
+from resilience import Box, LayoutError
+from resilience._layout import Layout, Piece, planner
+from resilience._membership import Membership, View, reachable
+from transport import PeerLost
+from transport._link import Connection, Service
+from transport._runtime import DTYPES, Tasks, in_thread
+
+from .contributions import Board, Enrol, Holders, Parts, Pull, Request, Who, pulled, replies
+from .recipe import Recipe
+
+R = TypeVar("R")
+_Route = dict[str, list[tuple[str, Piece]]]  # by key: each piece, and the member that has it
+_PULL_BYTES = 8 << 20
+
+
+class Part(NamedTuple):
+    key: str
+    box: Box  # of `tensor`: blocks for maxima, and elements for a factor
+    tensor: torch.Tensor
+
+
+class _Moved(Exception):
+    """A rank no longer offers what it did when the route was planned."""
+
+
+class Exchange:
+    """One call of `trade` at a time."""
+
+    def __init__(self, membership: Membership, board: Board) -> None:
+        self.awaited: set[str] = set()  # the members that are being waited for
+        self._membership, self._board = membership, board
+        self._connections: dict[str, Connection] = {}
+        self._route: _Route | None = None
+        self._members: tuple[str, ...] = ()  # a rank can be replaced within a term
+        self._planned_for: tuple[int, Recipe] | None = None
+        self._version = 0
+
+    async def trade(
+        self, term: int | None, version: int, recipe: Recipe, work: Callable[[], Awaitable[None]]
+    ) -> None:
+        """Run `work`, which may `pull`, for as long as the trainer stays in this term."""
+        membership, board = self._membership, self._board
+
+        async def run() -> None:
+            board.begin(version)  # before any wait, while the board is still this term's
+            planned, members = self._planned_for, self._view.members
+            if not (planned and planned[0] == term and planned[1] is recipe and members == self._members):
+                await self.aclose()
+                self._planned_for, self._members, self._route = (term or 0, recipe), members, None
+            self._version = version
+            enrol = Enrol(term or 0, version, membership.me.id, recipe.offers.encoded)
+            await self._ask(members[0], enrol, Holders)
+            await work()
+
+        async def watch() -> None:
+            await membership.changed.until(lambda: board.term is None or board.term != term)
+            scope.cancel()
+
+        watching = Tasks()
+        try:
+            with anyio.CancelScope() as scope:
+                watching.start(watch)
+                if term is not None and term == board.term:
+                    return await run()
+        finally:
+            await watching.stop()
+        membership.check()
+        reason = membership.view.reason if membership.view else "this rank has no seat"
+        raise PeerLost(
+            f"version {version} needs data from other trainer ranks, but the trainer has changed ({reason}); "
+            "publish again on every rank"
+        )
+
+    async def pull(self, keys: Collection[str]) -> list[Part]:
+        """All that this rank lacks of these keys."""
+        if not any(key in self._wants.entries for key in keys):
+            return []
+        if self._route is not None:
+            try:
+                return await self._follow(self._route, keys)
+            except _Moved:
+                self._route = None
+        self._route = await self._plan()
+        try:
+            return await self._follow(self._route, keys)
+        except _Moved as moved:
+            raise LayoutError(*moved.args) from None
+
+    async def aclose(self) -> None:
+        while self._connections:
+            with anyio.CancelScope(shield=True):
+                await self._connections.popitem()[1].aclose()
+
+    @property
+    def _wants(self) -> Layout:
+        return self._planned_for[1].wants if self._planned_for else Layout(())
+
+    @property
+    def _view(self) -> View:
+        if (view := self._membership.view) is None:
+            self._membership.check()
+            raise PeerLost("this rank has lost its seat among the trainer ranks; publish again on every rank")
+        return view
+
+    @property
+    def _term(self) -> int:
+        return self._planned_for[0] if self._planned_for else 0
+
+    async def _plan(self) -> _Route:
+        wants, me = self._wants, self._membership.me
+        missing = {name: entry.boxes for name, entry in wants.entries.items()}
+        holders: dict[str, Layout] = {}
+
+        def plan(news: dict[str, bytes]) -> planner.Plan:
+            holders.update((member, Layout.decode(data)) for member, data in news.items())
+            return planner.plan(wants, missing, holders, cast=False, seed=me.id)
+
+        while True:
+            view, known = self._view, [me.id, *holders]
+            self.awaited = set(view.members) - set(known)
+            news = await self._ask(view.members[0], Who(self._term, self._version, known), Holders)
+            made = await in_thread(functools.partial(plan, news.offers))
+            self.awaited = set()
+            if not made.missing:
+                route: _Route = {}
+                for member, uses in made.reads.items():
+                    for use in uses:
+                        route.setdefault(use.piece.name, []).append((member, use.piece))
+                return route
+            if news.everyone:
+                key, boxes = next(iter(made.missing.items()))
+                raise LayoutError(
+                    f"{me.label} needs {boxes[0]} of {key}, which no other rank offers; check the shards' "
+                    "offsets, give every rank the same fp8= and lora=, and split all replicas alike"
+                )
+
+    async def _follow(self, route: _Route, keys: Collection[str]) -> list[Part]:
+        parts: list[Part] = []
+        errors: list[Exception] = []
+
+        def failed(error: Exception) -> None:
+            errors.append(error)
+            pulls.cancel()
+
+        async def pull_from(member: str, pieces: list[Piece]) -> None:
+            while pieces:
+                taken, room = [], _PULL_BYTES
+                while pieces and room > 0:
+                    taken.append(pieces.pop())
+                    room -= pulled(taken[-1]).numel * self._wants.entries[taken[-1].name].itemsize
+                reply = await self._ask(member, Pull(self._term, self._version, taken), Parts)
+                if reply.refusal:
+                    kind = _Moved if reply.moved else PeerLost
+                    raise kind(f"{self._membership.roster.label(member)} {reply.refusal}")
+                parts.extend(map(self._part, taken, reply.blobs))
+            self.awaited.discard(member)
+
+        asked: dict[str, list[Piece]] = {}
+        for key in keys:
+            for member, piece in route.get(key, ()):
+                asked.setdefault(member, []).append(piece)
+        self._board.depend(self._term, self._version, asked)
+        pulls, self.awaited = Tasks(failed), set(asked)
+        try:
+            for member, pieces in asked.items():
+                pulls.start(pull_from, member, pieces)
+            await pulls.join()
+        finally:
+            await pulls.stop()
+        if errors:
+            raise errors[0]
+        return parts
+
+    def _part(self, piece: Piece, blob: bytearray) -> Part:
+        box, dtype = pulled(piece), DTYPES[self._wants.entries[piece.name].dtype]
+        return Part(piece.name, box, torch.frombuffer(blob, dtype=dtype).view(box.shape))
+
+    async def _ask(self, member: str, request: Request, kind: type[R]) -> R:
+        # Taken out meanwhile, so that the answer to a cancelled request is never read as that to the next.
+        connection = self._connections.pop(member, None)
+        if connection and connection.error:
+            await connection.aclose()
+            connection = None
+        connection = connection or await self._dial(member)
+        try:
+            connection.post(request)
+            reply: msgspec.Struct = await connection.receive(replies)
+            if not isinstance(reply, kind) or not _fits(request, reply, self._wants):
+                raise connection.violation("its answer does not fit the question")
+        except BaseException:
+            await connection.aclose()
+            raise
+        self._connections[member] = connection
+        return reply
+
+    async def _dial(self, member: str) -> Connection:
+        membership = self._membership
+        if (peer := membership.roster.members.get(member)) is None:
+            raise PeerLost(membership.roster.fate(member))
+        if not reachable(peer, membership.me):
+            raise PeerLost(f"{peer.label} listens on loopback on another host; give it address=")
+        return await Connection.dial(
+            peer.address, Service.EXCHANGE, membership.token, membership.lease, peer.label
+        )
+
+
+def _fits(request: Request, reply: object, wants: Layout) -> bool:
+    if not (isinstance(request, Pull) and isinstance(reply, Parts)) or reply.refusal:
+        return True
+    sizes = [pulled(piece).numel * wants.entries[piece.name].itemsize for piece in request.pieces]
+    return sizes == [len(blob) for blob in reply.blobs]

@@ -1,0 +1,68 @@
+"""From the weights that `publish` is given to what is copied and what is computed."""
+
+from typing import Literal, NamedTuple
+
+import torch
+
+from resilience._layout import Layout
+from resilience._transfer import Describer, Narrowing, ShardBuffer
+
+from ..._weights import Rename, Trained, Weights, Which, chooser, renamer, trained
+from .compute import Computation
+from .recipe import Recipe, recipe
+
+
+class Prepared(NamedTuple):
+    layout: Layout
+    copied: ShardBuffer
+    computation: Computation | None
+
+
+class Pipeline:
+    def __init__(
+        self,
+        rename: Rename | None,
+        lora: Literal["merged", "adapter"],
+        fp8: Which,
+        narrowing: Narrowing | None,
+    ) -> None:
+        if lora not in ("merged", "adapter"):
+            raise ValueError(f'lora must be "merged" or "adapter", not {lora!r}')
+        self.mostly_frozen = False
+        self._rename, self._merge, self._narrowing = renamer(rename), lora == "merged", narrowing
+        self._chosen = None if fp8 is False else chooser(fp8)
+        self._describer = Describer(narrowing)
+        self._layout: Layout | None = None
+        self._recipe: tuple[list[object], Recipe] | None = None
+
+    def prepare(self, weights: Weights) -> Prepared:
+        found = trained(weights, self._rename, merge=self._merge)
+        if self._chosen is None and not found.loras:
+            copied = self._describer.describe(found.shards)
+            prepared = Prepared(copied.layout, copied, None)
+        else:
+            prepared = self._computed(found)
+        if prepared.layout is not self._layout:
+            self._layout, self.mostly_frozen = prepared.layout, found.mostly_frozen()
+        return prepared
+
+    def _computed(self, found: Trained) -> Prepared:
+        dtypes: dict[str, torch.dtype | None] = {}
+        signature: list[object] = []
+        for name, shards in found.shards.items():
+            tensor, loras = shards[0].tensor, found.loras.get(name, ())
+            if self._chosen and tensor.itemsize > 1 and self._chosen(name, tensor):
+                dtypes[name] = None
+            elif loras:
+                dtypes[name] = self._narrowing(name, tensor.dtype) if self._narrowing else tensor.dtype
+            else:
+                continue
+            signature += (name, dtypes[name], *((x.transposed, x.b.split, x.a.split) for x in loras))
+            for group in (shards, *(factor.shards for x in loras for factor in (x.b, x.a))):
+                signature += (group[0].tensor.dtype, group[0].global_shape, *(shard.box for shard in group))
+        copied = self._describer.describe({n: s for n, s in found.shards.items() if n not in dtypes})
+        signature.append(copied.layout)
+        if self._recipe is None or self._recipe[0] != signature:
+            self._recipe = signature, recipe(copied.layout, found, dtypes)
+        made = self._recipe[1]
+        return Prepared(made.layout, copied, Computation(made, found))

@@ -1,0 +1,39 @@
+"""What `rl-bridge verify` may read of a generator rank."""
+
+from resilience._membership import Membership
+from resilience._transfer import Describer, ShardBuffer
+
+from .._member import MOVED_ON, Held, Readable, Unreadable
+from .._weights import resolve
+from .applying import Applying
+from .elastic import GroupView
+
+
+def readable(applying: Applying, membership: Membership, *, serve: bool) -> dict[Held, Readable]:
+    if not serve:  # reading unmapped memory would kill the generator
+        raise Unreadable("it has serve=False, so its weights may be unmapped or repacked, and are not read")
+    target, stamp, live = applying.target, applying.stamp, applying.live
+    if target is None or stamp is None:
+        raise Unreadable(
+            "it is in the middle of an apply, or its last one failed"
+            if target
+            else "it has applied no version"
+        )
+
+    def check(_: object = None) -> None:
+        if applying.stamp != stamp or applying.live is not live:
+            raise Unreadable(MOVED_ON)
+        view = membership.view
+        # From then on, the weights function may use this memory for the next layout.
+        if isinstance(target.keeps, GroupView) and not (view and view.epoch == target.keeps.epoch):
+            raise Unreadable("its group has changed, and it has not synced since")
+
+    def stock() -> ShardBuffer:
+        # Not the target's own, which still has the old tensor where the caller has put in another.
+        found = Describer().describe(resolve(target.weights))
+        if found.layout.digest != target.layout.digest:
+            raise Unreadable("its weights have changed in name, shape, dtype or tying since its last sync")
+        return found
+
+    check()
+    return {Held(stamp, target.layout.digest): Readable(stock, check)}

@@ -1,0 +1,152 @@
+"""A generator rank's part in its group's rounds: it stages what the leader orders, one version at a time."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import anyio
+
+from resilience import LayoutError, RunFinished
+from resilience._agreement import Failure, Fault, Order, Phase
+from resilience._membership import Membership
+from resilience._transfer import Fetched, Fetcher, Live, Refused, Request
+from transport import BackendUnavailable
+from transport._runtime import Lock, Tasks
+from transport._runtime.recorder import CANCELLED, FAILED, Event
+
+from .applying import Applying
+from .elastic_weights import Shaping
+
+log = logging.getLogger("rl_bridge")
+_ERRORS: dict[Fault, type[Exception]] = {
+    Fault.LAYOUT: LayoutError,
+    Fault.BACKEND: BackendUnavailable,
+    Fault.FINISHED: RunFinished,
+    Fault.OTHER: RuntimeError,
+}
+_QUIET = 0.02  # seconds after an apply in which fingerprinting leaves the cores to the caller
+
+
+@dataclass(eq=False)
+class Round:
+    """From its fetch until its staging is free again."""
+
+    key: tuple[str, int]  # the view, and the round's number in it
+    request: Request | None = None
+    fetched: Fetched = field(default_factory=Fetched)
+    error: Exception | None = None  # why the fetch has failed on this rank
+    writing: bool = False
+    live: Live | None = None  # set once it is written
+
+    @property
+    def begun(self) -> bool:
+        """Whether its apply has."""
+        return self.writing or self.live is not None
+
+
+class Rounds:
+    def __init__(
+        self,
+        membership: Membership,
+        fetcher: Fetcher,
+        shaping: Shaping,
+        applying: Applying,
+        on_fetched: Callable[[int, Failure | None], None],
+        *,
+        staging: bool,
+    ) -> None:
+        self.current: Round | None = None
+        self._fetcher, self._shaping, self._applying = fetcher, shaping, applying
+        self._changed, self._on_fetched, self._stages = membership.changed, on_fetched, staging
+        self._membership = membership
+        self._last: Round | None = None
+        self._staging = Lock()
+        self._tasks = Tasks(membership.fail)
+        self._stopped = False
+
+    def steer(self, view: str, order: Order) -> None:
+        """End the round that the order has left, and begin the one that it names."""
+        key = (view, order.round) if order.phase is not Phase.IDLE and not order.failure else None
+        if self.current and self.current.key != key:
+            self._tasks.cancel()
+            self.current = None
+        if key and self.current is None and order.phase is Phase.FETCH:
+            self.current = self._last = Round(key)
+            self._tasks.start(self._run, self.current, order)
+
+    def error(self, key: tuple[str, int], failure: Failure) -> Exception:
+        """What the caller gets for a round that has failed: the original, if it failed on this rank."""
+        own = self._last.error if self._last and self._last.key == key else None
+        return own or _ERRORS[failure.fault](failure.reason)
+
+    async def stop(self) -> None:
+        self._stopped = True
+        await self._tasks.stop()
+        self._last = None
+
+    async def _run(self, round: Round, order: Order) -> None:
+        if self._applying.live:
+            self._applying.live.wanted.notify()  # the round before should stop waiting for a quiet moment
+        async with self._staging:
+            try:
+                failure = await self._recorded_fetch(round, order)
+                if self.current is round:
+                    self._on_fetched(order.round, failure)
+                await anyio.sleep_forever()
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await self._free(round)
+
+    async def _recorded_fetch(self, round: Round, order: Order) -> Failure | None:
+        recorder, view, received = self._membership.recorder, self._membership.view, self._fetcher.received
+        before = received.nbytes
+        with recorder.operation("fetch", epoch=view.epoch if view else None) as event:
+            if order.stamp:
+                event.run, event.version = order.stamp.run, order.stamp.version
+            try:
+                failure = await self._fetch(round, order, event)
+            finally:
+                event.bytes = received.nbytes - before
+            if failure:
+                error = round.error or Refused(failure)
+                recorder.end(event, error, CANCELLED if failure.fault is Fault.STALE else FAILED)
+            return failure
+
+    async def _fetch(self, round: Round, order: Order, event: Event) -> Failure | None:
+        try:
+            target = await self._shaping.target()
+            event.tensors = len(target.layout.entries)
+            own, place = self._applying.holder_of(order.stamp), self._shaping.place(target)
+            round.request = Request(
+                target, place, order.holdings, order.strict, own, reserve=not self._stages
+            )
+            round.fetched = await self._fetcher.fetch(round.request)
+        except Refused as refusal:
+            log.info("a fetch has failed: %s", refusal)
+            return refusal.failure
+        except Exception as error:
+            if isinstance(error, LayoutError) and round.request:
+                event.tensor, event.names = self._fetcher.suspects(error, round.request)
+            if order.strict and isinstance(error, LayoutError):
+                self._membership.recorder.end(event, error, CANCELLED)
+                return Failure(Fault.STALE, str(error))  # no source was asked whether a mended version is out
+            round.error = error
+            fault = next(
+                (f for f in (Fault.LAYOUT, Fault.BACKEND) if isinstance(error, _ERRORS[f])), Fault.OTHER
+            )
+            return Failure(fault, repr(error) if fault is Fault.OTHER else str(error))
+        return None
+
+    async def _free(self, round: Round) -> None:
+        """Fingerprint what was applied, while the bytes that it came from are still there, and let those go."""
+        try:
+            await self._changed.until(lambda: not round.writing)
+            if (live := round.live) and round.request:
+                target = round.request.target
+                if self.current is None and not self._stopped:
+                    await live.wanted.wait(_QUIET)
+                live.valid &= not self._stopped
+                await live.record(fill for part in round.fetched.landings for fill in part.fills(target))
+        finally:
+            round.fetched, round.request, round.live = Fetched(), None, None
+            self._fetcher.sources.release()

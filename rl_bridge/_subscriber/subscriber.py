@@ -1,0 +1,321 @@
+"""The generator's side."""
+
+import functools
+import inspect
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+
+from resilience import Dropped, GroupChanged, LayoutError, RunFinished
+from resilience._agreement import Offer
+from resilience._membership import Member, new_id
+from resilience._transfer import Target
+from transport._link import LEASE, Settings
+from transport._runtime import Ready, within
+from transport._runtime.recorder import DONE
+
+from .._member import Front, Statistics, seconds, statistics, whole_number
+from .._member import front as _front
+from .._weights import Weights, resolve
+from .elastic import GroupView
+from .elastic_weights import Shape
+from .rounds import Round
+from .subscribing import Subscribing
+
+
+class Staged:
+    """A version that every rank of the group has fetched. Apply it or discard it, on every rank."""
+
+    def __init__(self, subscriber: "Subscriber", offer: Offer, round: Round | None) -> None:
+        self._subscriber, self._front = subscriber, subscriber._front
+        self._core, self._offer, self._round = self._front.core, offer, round
+        self._written = False
+
+    @property
+    def version(self) -> int:
+        return self._offer.stamp.version if self._offer.stamp else 0
+
+    async def apply(self) -> int:
+        """Copy it into the weights, run `on_apply`, and return its version. It needs no peer."""
+        if self._round and self._offer.round:
+            with self._core.membership.recorder.operation("apply", **self._fields()):
+                await self._write(self._round)
+        elif self._core.applying.stamp != self._offer.stamp:  # the weights had it already when it was fetched
+            raise RuntimeError(f"the weights no longer hold version {self.version}; fetch again")
+        return self.version
+
+    def discard(self) -> "_Done":
+        """Drop it, and leave the weights as they are. Awaiting the result is allowed, and not needed."""
+        if not self._written:
+            self._core.membership.recorder.note("discard", **self._fields())
+        self._front.soon(self._core.discard, self._offer)
+        return _Done()
+
+    def _fields(self) -> dict[str, Any]:
+        stamp, view = self._offer.stamp, self._core.membership.view
+        request = self._round.request if self._round else None
+        return {
+            "run": stamp.run if stamp else None,
+            "version": self.version,
+            "epoch": view.epoch if view else None,
+            "tensors": len(request.target.layout.entries) if request else 0,
+        }
+
+    async def _write(self, round: Round) -> None:
+        front, core, offer = self._front, self._core, self._offer
+        target = request.target if (request := round.request) else None
+        try:
+            shards = resolve(target.weights, reshard=True) if target else {}
+        except Exception as error:
+            await front.read(functools.partial(core.conclude, offer, error))
+            raise
+        ready = Ready(shard.tensor for parts in shards.values() for shard in parts)
+
+        def prepare() -> None:
+            if target:
+                target.refresh(shards)
+            ready.wait()
+
+        wrote = False
+
+        async def write() -> None:
+            nonlocal wrote
+            await core.write(offer, round, prepare)
+            self._subscriber._applied, wrote = target, True
+
+        try:
+            await front.attend(write)
+        except KeyboardInterrupt:  # a second Ctrl-C does not wait for the engine by itself
+            await front.outlast(lambda: core.changed.until(lambda: not round.writing))
+            raise
+        finally:
+            if wrote:  # even if the caller was cancelled meanwhile
+                self._written = True
+                with front.shield():
+                    await self._run_hook()
+
+    async def _run_hook(self) -> None:
+        try:
+            await self._subscriber._tell(self.version)
+        except BaseException as error:
+            await self._front.read(functools.partial(self._core.conclude, self._offer, error))
+            raise
+        self._front.soon(self._core.conclude, self._offer, None)
+
+
+class _Done:
+    def __await__(self) -> Any:
+        return iter(())
+
+
+class Subscriber:
+    """One generator rank. docs/api.md describes the arguments."""
+
+    def __init__(
+        self,
+        url: str,
+        weights: Weights | Callable[[GroupView], Weights],
+        *,
+        group: str | None = None,
+        rank: int | None = 0,
+        world_size: int = 1,
+        backend: str | Sequence[str] = "auto",
+        token: str | bytes | None = None,
+        domain: str | None = None,
+        lease: float = LEASE,
+        on_apply: Callable[[int], object] | None = None,
+        on_group_change: Callable[[GroupView], object] | None = None,
+        min_world_size: int | None = None,
+        memory_limit: int | None = None,
+        staging: bool = True,
+        staging_device: torch.device | str | None = None,
+        serve: bool = True,
+        linger: float = 30.0,
+        address: str | None = None,
+        join_timeout: float | None = 60.0,
+    ) -> None:
+        position, world_size = _front.seat(0 if rank is None else rank, world_size)
+        if _front.label("group", group) is None and (world_size > 1 or rank is None):
+            raise LayoutError(
+                "group= is needed for more than one rank and for a spare: give all ranks one name"
+            )
+        for name, hook in ("on_apply", on_apply), ("on_group_change", on_group_change):
+            if hook is not None and not callable(hook):
+                raise TypeError(f"{name} must be a function, not {hook!r}")
+        if inspect.iscoroutinefunction(on_group_change) or inspect.iscoroutinefunction(weights):
+            raise TypeError("on_group_change and a weights function run on a thread, so they cannot be async")
+        given: Target | Callable[[GroupView], Weights]
+        if callable(weights) and not isinstance(weights, torch.nn.Module):
+            given, floor = (
+                weights,
+                whole_number("min_world_size", 1 if min_world_size is None else min_world_size, 1),
+            )
+            if rank is not None and floor > world_size:
+                raise LayoutError(f"min_world_size={floor} is more than world_size={world_size}")
+        elif rank is None or min_world_size not in (None, world_size):
+            raise LayoutError("a spare and min_world_size= need an elastic group: pass a function as weights")
+        else:
+            given, floor = Target(weights, resolve(weights), position, world_size), None
+
+        self._fixed = given if isinstance(given, Target) else None
+        self._declared = (rank if rank is None else position, world_size)
+        self._group = group or f"generator-{new_id()[:8]}"
+        self._on_apply = on_apply
+        self._in_hook: int | None = None  # the thread or task that is
+        self._applied: Target | None = None
+        staged_on = _front.device_or_none(staging_device)
+        device = staged_on or (self._fixed.device if self._fixed else None)
+        joining = _front.joining(url, backend, token, lease, device, address, linger, join_timeout)
+        limit = None if memory_limit is None else whole_number("memory_limit", memory_limit)
+        shape = Shape(given, on_group_change, limit, staged_on, Settings.checked().device)
+        domain = _front.label("domain", domain)
+
+        team, declared = self._group, self._declared
+
+        def make() -> Subscribing:  # no `self` in here: that cycle would keep the weights alive
+            me = Member(new_id(), team, *declared, domain=domain, min_world_size=floor)
+            return Subscribing(joining, me, shape, serve=serve, staging=staging)
+
+        self._front = Front("subscriber", make)
+        self._front.attendance = joining.settings.attendance
+
+    @property
+    def group(self) -> str:
+        return self._group
+
+    @property
+    def rank(self) -> int | None:
+        """In the layout that was last applied. None for a spare that has not had a seat."""
+        return self._target.rank if self._target else self._declared[0]
+
+    @property
+    def world_size(self) -> int:
+        return self._target.world_size if self._target else self._declared[1]
+
+    @property
+    def weights(self) -> Any:
+        """As they were given, or as the weights function returned them. None until it has been applied."""
+        return self._target.weights if self._target else None
+
+    @property
+    def version(self) -> int | None:
+        """What the weights hold. None before the first apply, and after one that failed part of the way."""
+        stamp = self._front.last.applying.stamp if self._front.last else None
+        return stamp.version if stamp else None
+
+    @property
+    def usable(self) -> bool:
+        """Whether, as far as this rank has heard, the whole group is there and holds `version`."""
+        core = self._front.last
+        return bool(
+            core
+            and core.applying.stamp
+            and not core.trouble
+            and not isinstance(core.membership.error, Dropped)
+        )
+
+    @property
+    def _target(self) -> Target | None:
+        return self._applied or self._fixed
+
+    async def __aenter__(self) -> Self:
+        await self._front.enter()
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        await self._front.exit(error)
+
+    async def fetch(self, min_version: int | None = None, *, timeout: float | None = None) -> Staged:
+        """Stage the newest complete version, while the weights stay as they are."""
+        deadline = _Deadline(min_version, timeout)
+        while True:
+            staged = await self._ask(deadline)
+            if deadline.met_by(staged):
+                return staged
+            staged.discard()
+
+    async def sync(self, min_version: int | None = None, *, timeout: float | None = None) -> int:
+        """Fetch and apply, and return the version."""
+        deadline = _Deadline(min_version, timeout)
+        while True:
+            staged = await self._ask(deadline)
+            try:
+                await staged.apply()  # even an older one than was asked for, since other ranks may apply it
+            except GroupChanged:
+                if staged._written or not self._front.core.may_skip(staged._offer):
+                    raise
+                continue
+            except BaseException:
+                await self._front.call(lambda: self._front.core.take_back(staged._offer), shield=True)  # noqa: B023
+                raise
+            if deadline.met_by(staged):
+                return staged.version
+
+    async def poll(self) -> Staged | None:
+        """Fetch in the background from now on. The nth call gives the same answer on every rank of the group."""
+        core = self._front.core
+
+        async def poll() -> tuple[Offer | None, Round | None]:
+            return await core.poll(), core.rounds.current
+
+        offer, round = await self._front.call(poll, undo=lambda taken: core.take_back(taken[0]))
+        return Staged(self, offer, round) if offer else None
+
+    def statistics(self) -> Statistics:
+        return statistics(self._front.last or self._front.core)
+
+    async def _tell(self, version: int) -> None:
+        if self._on_apply:
+            self._in_hook = self._front.caller()
+            try:
+                if inspect.isawaitable(result := self._on_apply(version)):
+                    await result
+            finally:
+                self._in_hook = None
+
+    async def _ask(self, deadline: "_Deadline") -> Staged:
+        core = self._front.core
+        if self._in_hook is not None and self._in_hook == self._front.caller():
+            raise RuntimeError("on_apply cannot call fetch or sync: the group waits for it to return first")
+
+        async def ask() -> tuple[Offer, Round | None]:
+            return await core.ask(deadline.min_version), core.rounds.current
+
+        def late() -> str:
+            wanted = (
+                "a new version"
+                if deadline.min_version is None
+                else f"version {deadline.min_version} or later"
+            )
+            return f"{core.membership.me.label} did not get {wanted}: {core.why_waiting()}"
+
+        recorder = core.membership.recorder
+        with recorder.operation("ask", version=deadline.min_version) as event:
+            try:
+                offer, round = await self._front.attend(
+                    lambda: within(deadline.left(), ask, late), undo=lambda taken: core.take_back(taken[0])
+                )
+            except RunFinished as finished:
+                recorder.end(event, finished, DONE)
+                raise
+        return Staged(self, offer, round)
+
+
+class _Deadline:
+    """The arguments of one `fetch` or `sync`, which may take several rounds."""
+
+    def __init__(self, min_version: int | None, timeout: float | None) -> None:
+        self.min_version = None if min_version is None else whole_number("min_version", min_version)
+        self._timeout, self._started = seconds("timeout", timeout), time.monotonic()
+
+    def left(self) -> float | None:
+        return (
+            None
+            if self._timeout is None
+            else max(0.0, round(self._timeout - (time.monotonic() - self._started), 2))
+        )
+
+    def met_by(self, staged: Staged) -> bool:
+        return self.min_version is None or staged.version >= self.min_version

@@ -1,0 +1,299 @@
+"""A generator rank on the engine: it carries out what the group agrees on."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+
+import anyio
+
+from resilience import Dropped, GroupChanged
+from resilience._agreement import Failure, Fault, Offer, Order, Outcome, Rank, Status
+from resilience._layout import Layout
+from resilience._membership import Member, Stamp, Team, View, transactions
+from resilience._membership.store import Txn
+from resilience._transfer import CHANGED, Fetcher, Lendable, Read
+from transport import PeerLost
+
+from .._member import Counters, Held, Joining, PeerStatistics, Readable, Role
+from .applying import Applying
+from .elastic_weights import Shape, Shaping
+from .readable import readable
+from .rounds import Round, Rounds
+
+log = logging.getLogger("rl_bridge")
+
+
+class Subscribing(Role):
+    def __init__(self, joining: Joining, me: Member, shape: Shape, *, serve: bool, staging: bool) -> None:
+        super().__init__(joining, me)
+        membership = self.membership
+        self._serve = serve
+        self.fetcher = Fetcher(membership, self.settings, serve=serve)
+        self.applying = Applying(self.fetcher, lends=serve or me.min_world_size is not None)
+        self._shaping = Shaping(membership, shape)
+        self.rounds = Rounds(
+            membership, self.fetcher, self._shaping, self.applying, self._fetched, staging=staging
+        )
+        self._rank = Rank(membership.me)
+        self._follower = self._rank.follower
+        self._team = Team(membership, Status, Order, self.react)
+        self._view: View | None = None
+        self._offer: Offer | None = None  # the last one that the caller got
+        self._concluded: Offer | None = None  # the last one that it applied, or failed to
+        self._stopped = False
+        membership.duty = self._announce
+        membership.may_grow = lambda: self._rank.may_grow
+
+    # Decisions
+
+    def step(self) -> float:
+        membership, team, follower = self.membership, self._team, self._follower
+        view = None if self._stopped or membership.me.leaving else membership.view
+        if view != self._view:
+            self._enter(view)
+        while team.view:
+            team.report(follower.status)
+            self._note_applied()
+            order = self._rank.lead(
+                time.monotonic(), membership.roster, team.statuses, writing_view=membership.writing_view
+            )
+            if order:
+                team.announce(order)
+            if team.order is None or team.order is follower.order:
+                break
+            follower.hear(team.order)
+        self.rounds.steer(follower.view, follower.order)
+        if follower.order.trouble:
+            self._distrust(follower.order.trouble)
+        return self._rank.wake
+
+    def _note_applied(self) -> None:
+        order = self._team.order
+        if order and order.stamp:
+            for member, status in self._team.statuses.items():
+                if status.settled == order.round and status.outcome is Outcome.APPLIED:
+                    self._team.note_progress(member, order.stamp.run, order.stamp.version)
+
+    def _enter(self, view: View | None) -> None:
+        before, self._view = self._view, view
+        if before and view and not set(before.members) <= set(view.members):
+            self.trouble = view.reason
+        if view:
+            log.info("group %r, epoch %d: %s", self.membership.me.team, view.epoch, view.reason)
+        active = view if view and view.active else None
+        self._team.enter(active)
+        self._rank.enter(active)
+        self._shaping.enter(view, self.applying.target)
+
+    def _distrust(self, reason: str) -> None:
+        if self.trouble != reason:
+            self.trouble = reason
+            log.warning("group %r is unusable until its next sync: %s", self.membership.me.team, reason)
+
+    def _announce(self) -> Txn | None:
+        view, progress = self._rank.view, self._rank.progress
+        return (
+            transactions.announce(self.membership.roster, self._rank.me.team, view, progress)
+            if view and progress
+            else None
+        )
+
+    def _fetched(self, round: int, failure: Failure | None) -> None:
+        self._follower.fetched(round, failure)
+        self.react()
+
+    # The caller's calls
+
+    async def ask(self, min_version: int | None) -> Offer:
+        follower = self._follower
+        if follower.status.ask:
+            raise RuntimeError("another fetch or sync is waiting on this subscriber; call them one at a time")
+        if self._offer:
+            self.discard(self._offer)  # its staging is needed for the next one
+        follower.ask(min_version)
+        try:
+            self.react()
+            while True:
+                await self.membership.confirm()
+                if offer := follower.answer():
+                    if not (self._superseded(offer) and self.may_skip(offer)):
+                        return self._hand_out(offer)
+                    self.discard(offer)
+                    follower.ask(min_version)
+                    self.react()
+                await self.changed.wait()
+        finally:
+            follower.stop_asking()
+            self.react()
+
+    async def poll(self) -> Offer | None:
+        await self.membership.confirm()
+        while self._follower.held_up:
+            if self._team.cut_off:
+                raise PeerLost(f"this rank is cut off from its group: {self._team.cut_off}")
+            await self.changed.wait()
+            self.membership.check()
+        first = not self._follower.status.polling
+        offer = self._follower.poll()
+        if first:
+            self.react()
+        return offer and self._hand_out(offer)
+
+    async def take_back(self, offer: Offer | None) -> None:
+        """The caller was cancelled before it could use this, so its next call gets it."""
+        if offer is None or not offer.round or self._follower.open(offer):
+            self._follower.take_back()
+            self._offer = None
+
+    def may_skip(self, offer: Offer) -> bool:
+        """Whether a `sync` whose offer was void may go on to the next one without falling out of step."""
+        return offer.view != self._follower.view or not self._view or len(self._view.members) == 1
+
+    def why_waiting(self) -> str:
+        membership, team = self.membership, self._rank.me.team
+        view = membership.roster.views.get(team)
+        if self._rank.view:
+            why = (
+                self._team.cut_off or self._follower.order.waiting or "the group has not agreed on a version"
+            )
+        elif view and not view.active:
+            why = f"group {team!r} is set aside until it has its ranks again: {view.reason}"
+        elif view:
+            why = f"this is a spare, and group {team!r} has no vacancy"
+        else:
+            joined = {member.rank for member in membership.roster.teams.get(team, {}).values()}
+            why = f"group {team!r} still lacks rank {[r for r in range(membership.me.world_size) if r not in joined]}"
+        return why if membership.store else f"{why}; {membership.outage}"
+
+    def _hand_out(self, offer: Offer) -> Offer:
+        if offer.failure:
+            self.discard(offer)
+            raise self.rounds.error((offer.view, offer.round), offer.failure)
+        self._offer = offer
+        return offer
+
+    def _superseded(self, offer: Offer) -> bool:
+        head = self.membership.roster.head
+        return bool(
+            offer.round and not offer.failure and offer.stamp and head and head.stamp.run > offer.stamp.run
+        )
+
+    def discard(self, offer: Offer) -> None:
+        round = self.rounds.current
+        if self._follower.open(offer) and not (round and round.begun):
+            self._follower.settle(offer, Outcome.DISCARDED)
+            self.react()
+
+    async def write(self, offer: Offer, round: Round, prepare: Callable[[], None]) -> None:
+        """Copy the staged version into the weights. Once it has begun, a cancellation waits for it."""
+        await self.membership.confirm()
+        if offer.view != self._follower.view:
+            raise GroupChanged(
+                f"the group has changed since this was staged ({self.trouble or 'it grew'}); fetch again"
+            )
+        if not (self._follower.open(offer) and round.request and offer.stamp) or round.begun:
+            raise RuntimeError(
+                "this staged version was applied or discarded already, or a later fetch replaced it"
+            )
+        if self._superseded(offer):
+            self.discard(offer)
+            raise GroupChanged(
+                "the trainer has restarted since this was staged, so its run is over; fetch again"
+            )
+        round.writing = True
+        try:
+            round.live = await self.applying.write(round.request, round.fetched, offer.stamp, prepare)
+            self._follower.writing()
+            self.trouble = self.trouble if offer.view != self._follower.view else None
+        except Exception as error:
+            self.conclude(offer, error)
+            raise
+        finally:
+            round.writing = False
+            self.changed.notify()
+
+    def conclude(self, offer: Offer, error: BaseException | None) -> None:
+        """Tell the group how an apply has ended, its hook included."""
+        if self._follower.open(offer):
+            self._concluded = offer
+        if error is None:
+            self._follower.settle(offer, Outcome.APPLIED, holding=self.applying.holding(self._rank.me.id))
+        elif self._follower.open(offer):
+            if self.applying.stamp in (None, offer.stamp):
+                self.applying.forget()
+                self._follower.writing()
+            self._follower.settle(offer, Outcome.FAILED, repr(error)[:2000])
+            self.trouble = f"applying has failed: {error!r}"
+        self.react()
+
+    # Serving, and leaving
+
+    def layout(self, digest: bytes) -> Layout | None:
+        target = self.applying.target
+        return target.layout if target and target.layout.digest == digest else None
+
+    def find(self, read: Read) -> Lendable | Failure:
+        if read.intake is not None:
+            intake = self.fetcher.intakes.get(read.intake)
+            return intake if intake and intake.stamp == read.stamp else Failure(Fault.GONE, "it has moved on")
+        live = self.applying.holder_of(read.stamp)
+        return live if live and live.layout.digest == read.digest and live.readable() else CHANGED
+
+    def readable(self) -> dict[Held, Readable]:
+        return readable(self.applying, self.membership, serve=self._serve)
+
+    def counters(self) -> Counters:
+        fetcher, stamp = self.fetcher, self.applying.stamp
+        return Counters(
+            stamp.version if stamp else None,
+            {self.membership.me.team: stamp},
+            bytes_fetched=fetcher.received.nbytes,
+            plans_made=fetcher.plans_made,
+            sources=tuple(
+                PeerStatistics(s.link.control.peer, s.link.name, False, s.rate)
+                for s in list(fetcher.sources.open.values())
+            ),
+        )
+
+    async def deliver(self) -> None:
+        membership, view = self.membership, self._rank.view
+        with anyio.move_on_after(membership.lease):  # the trainer should hear what was applied
+            await self.changed.until(
+                lambda: self._rank.view is not view or self._reported() or not membership.store
+            )
+        holding, head = self._follower.status.holding, membership.roster.head
+        elastic = membership.me.min_world_size is not None and membership.store is not None
+        current = holding and (head is None or head.stamp.run == holding.stamp.run)
+        if elastic and current and self._rank.view and len(self._rank.view.members) > 1:
+            with contextlib.suppress(Dropped):
+                await membership.update(leaving=True, handover=holding)
+            await self.changed.until(lambda: membership.error or not membership.store or self._handed_over())
+
+    def _reported(self) -> bool:
+        offer, progress = self._concluded, self.membership.roster.progress.get(self._rank.me.team)
+        if offer is None or offer.stamp is None or offer.view != self._follower.view:
+            return True
+        known = [progress.applied, progress.setback and progress.setback.stamp] if progress else []
+        return any(isinstance(stamp, Stamp) and stamp >= offer.stamp for stamp in known)
+
+    def _handed_over(self) -> bool:
+        roster, me = self.membership.roster, self.membership.me
+        view, progress = roster.views.get(me.team), roster.progress.get(me.team)
+        if view is None or me.id in view.seats:
+            return view is None
+        return not view.active or bool(
+            progress
+            and progress.view == view.id
+            and (progress.staged or progress.applied or progress.setback)
+        )
+
+    async def stop(self) -> None:
+        self._stopped = True
+        self.react()
+        await self.rounds.stop()
+        await self._team.tasks.stop()
+        await self.fetcher.aclose()
+        # This object is full of cycles, so what it kept would stay until the next full collection.
+        self.applying.live = self.applying.target = None
+        self._shaping.close()

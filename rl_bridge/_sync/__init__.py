@@ -1,1 +1,0 @@
-"""What runs on the engine behind `Publisher` and `Subscriber`."""

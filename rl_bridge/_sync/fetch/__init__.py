@@ -1,1 +1,0 @@
-"""Reading a version from its holders."""

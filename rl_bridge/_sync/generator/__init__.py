@@ -1,1 +1,0 @@
-"""A generator rank's weights, and its part in its group."""

@@ -1,1 +1,0 @@
-"""Being a holder."""

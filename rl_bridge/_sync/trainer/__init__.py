@@ -1,1 +1,0 @@
-"""A trainer rank's snapshots and versions."""

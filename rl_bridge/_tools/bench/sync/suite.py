@@ -1,0 +1,148 @@
+"""Every run of the benchmark, and the targets that they are held to."""
+
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from .... import blocking
+from ...procs import Supervisor
+from ..report import Machine, Row, machine
+from . import peers
+from .measure import Run, measure
+from .ours import bridge
+from .rank import Method
+from .workload import Workload, synthetic
+
+_MIB = 1 << 20
+_TMPFS = "/dev/shm"
+_SAME_HOST = ("auto", "shm", "cuda_ipc")
+# Gloo was fastest at 8 MiB of the sizes from 2 to 512. NCCL wants few, large calls.
+_BUCKET_BYTES = {"cpu": 8 * _MIB, "cuda": 256 * _MIB}
+
+
+class Report(msgspec.Struct):
+    model: str
+    tensors: int
+    nbytes: int
+    trainers: int
+    generators: int
+    device: str
+    machine: Machine
+    rows: list[Row]
+    runs: dict[str, Run]
+
+
+def run(
+    supervisor: Supervisor,
+    workload: Workload,
+    backends: Sequence[str],
+    *,
+    rounds: int,
+    device: str,
+    progress: Callable[[str], object],
+) -> Report:
+    sides = workload.trainers, workload.generators
+    runs: dict[str, Run] = {}
+
+    def timed(name: str, load: Workload, method: Method, **options: Any) -> None:
+        progress(name)
+        runs[name] = measure(supervisor, load, method, rounds=rounds, device=device, **options)
+
+    def ours(name: str, load: Workload, backend: str, **options: bool) -> None:
+        with blocking.Coordinator("127.0.0.1:0") as coordinator:
+            timed(name, load, bridge, url=coordinator.url, backend=backend, **options)
+
+    for backend in backends:
+        ours(backend, workload, backend, costs=True)
+    ours("recorder", workload, backends[0], recorder=True)
+    timed("per tensor", workload, peers.gather_and_broadcast, bucket_bytes="0")
+    timed("in buckets", workload, peers.gather_and_broadcast, bucket_bytes=str(_BUCKET_BYTES[device]))
+    if Path(_TMPFS).is_dir() and shutil.disk_usage(_TMPFS).free > 1.1 * workload.nbytes:
+        timed("safetensors", workload, peers.files, within=_TMPFS)
+
+    # The bytes exceed a processor's cache, and the tensors are so small that only their number counts.
+    nbytes, tensors = min(max(workload.nbytes // 4, 1024), 64 * _MIB), min(4 * len(workload.entries), 1000)
+    for factor in (1, 10):
+        count = factor * tensors
+        ours(f"{factor}x bytes", synthetic(factor * nbytes, 16, *sides), backends[0])
+        ours(f"{factor}x tensors", synthetic(count * 2048, count, *sides), backends[0])
+
+    shared_gpus = device == "cuda" and peers.share_gpus(sum(sides))
+    rows: list[Row] = []
+    for backend in backends:
+        rows += speed_rows(runs, backend, device, shared_gpus)
+        rows += cost_rows(runs[backend], backend, workload.trainers)
+    rows += scaling_rows(runs, backends[0])
+    rows += recorder_rows(runs["recorder"], runs[backends[0]], backends[0])
+    return Report(
+        workload.name, len(workload.entries), workload.nbytes, *sides, device, machine(), rows, runs
+    )
+
+
+def speed_rows(runs: dict[str, Run], backend: str, device: str, shared_gpus: bool) -> Iterator[Row]:
+    """The collective's target is set against its usual form, tensor by tensor."""
+
+    def faster(peer: str, than: Run, target: float | None) -> Row:
+        ours = runs[backend].seconds
+        detail = f"{_ms(ours)} against {_ms(than.seconds)}"
+        return Row(f"{backend}: speed-up over {peer}", than.seconds / ours, "times", detail, target=target)
+
+    same_host = backend in _SAME_HOST
+    target: float | None
+    if device == "cpu":
+        library, target = "Gloo", 8 if same_host else 2.5 if backend == "tcp" else None
+    elif shared_gpus:  # NCCL is then far from its best.
+        library, target = "NCCL over sockets (ranks share GPUs)", None
+    else:
+        library, target = "NCCL", 3 if same_host else None
+    yield faster(f"{library} all-gather + broadcast", runs["per tensor"], target)
+    if runs["in buckets"].seconds < runs["per tensor"].seconds:
+        yield faster(f"{library} in {_BUCKET_BYTES[device] // _MIB} MiB buckets", runs["in buckets"], None)
+    if same_host and "safetensors" in runs:
+        yield faster("safetensors on tmpfs", runs["safetensors"], 3)
+    elif same_host:
+        detail = f"{_TMPFS} has no room for the model"
+        yield Row(f"{backend}: speed-up over safetensors on tmpfs", None, "times", detail, target=3)
+
+
+def cost_rows(run: Run, backend: str, trainers: int) -> Iterator[Row]:
+    """Each row shows the rank that does worst."""
+    ranks = range(len(run.blocked))
+    for name, side in ("trainer stall", ranks[:trainers]), ("generator pause", ranks[trainers:]):
+        blocked, copy = max(((run.blocked[r], run.local_copy[r]) for r in side), key=lambda t: t[0] / t[1])
+        detail = f"{_ms(blocked)} against {_ms(copy)}"
+        yield Row(f"{backend}: {name}, in local copies", blocked / copy, "times", detail, "at most", 1.5)
+    detail = "processor time of the busiest rank"
+    yield Row(f"{backend}: background work after a sync", max(run.afterwards) * 1e3, "ms", detail)
+    for name, side, shards in ("publisher", ranks[:trainers], 2), ("subscriber", ranks[trainers:], 1):
+        rank = max(side, key=lambda r: run.extra_bytes[r] - shards * run.shard_bytes[r])
+        extra, shard = run.extra_bytes[rank] / _MIB, run.shard_bytes[rank] / _MIB
+        detail = f"{shards} x {shard:.0f} + 128 MiB allowed"
+        yield Row(f"{backend}: extra memory, {name}", extra, "MiB", detail, "at most", shards * shard + 128)
+
+
+def scaling_rows(runs: dict[str, Run], backend: str) -> Iterator[Row]:
+    for what in ("bytes", "tensors"):
+        small, large = runs[f"1x {what}"], runs[f"10x {what}"]
+        size = f"{large.nbytes / 1e6:.3g} MB" if what == "bytes" else f"{large.tensors:,}"
+        detail = f"{_ms(large.seconds)} for {size}, against {_ms(small.seconds)}"
+        name = f"{backend}: time for 10 times the {what}"
+        yield Row(name, large.seconds / small.seconds, "times", detail, "at most", 12)
+
+
+def recorder_rows(timed: Run, plain: Run, backend: str) -> Iterator[Row]:
+    """An upper bound: as if no two ranks ever recorded at once, and the sync waited for each."""
+    seconds = sum(timed.recording)
+    detail = f"{seconds * 1e3:.2f} ms over all ranks, against {_ms(plain.seconds)}"
+    yield Row(
+        f"{backend}: flight recorder, in syncs", seconds / plain.seconds, "times", detail, "at most", 0.02
+    )
+    detail = "the busiest rank, with RL_BRIDGE_TRACE_DIR set"
+    yield Row(f"{backend}: writing its dumps, in cores", max(timed.dumping), "times", detail)
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1e3:.{0 if seconds >= 0.1 else 1}f} ms"

@@ -1,0 +1,101 @@
+"""What is moved: bf16 tensors, and the box of each that every rank holds."""
+
+import math
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import torch
+from safetensors import safe_open
+
+from resilience import Box, split
+from resilience._layout import whole
+
+DTYPE = torch.bfloat16
+
+
+class Entry(msgspec.Struct, array_like=True):
+    name: str
+    shape: tuple[int, ...]
+    boxes: list[Box]  # By rank: the trainers, then the generators.
+    file: str | None = None  # The checkpoint that has its values. They are random without one.
+
+
+class Workload(msgspec.Struct):
+    name: str
+    trainers: int
+    generators: int
+    entries: list[Entry]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(entry.shape) for entry in self.entries) * DTYPE.itemsize
+
+    def shard_bytes(self, rank: int) -> int:
+        return sum(entry.boxes[rank].numel for entry in self.entries) * DTYPE.itemsize
+
+    def values(self, rank: int) -> Iterator[torch.Tensor]:
+        """The rank's box of each full tensor, by plain indexing."""
+        for entry in self.entries:
+            if entry.file:
+                with safe_open(entry.file, "pt") as file:
+                    full = file.get_tensor(entry.name)
+            else:
+                count = math.prod(entry.shape)
+                bits = np.random.SFC64(zlib.crc32(entry.name.encode())).random_raw(-(-count // 4))
+                bits &= np.uint64(0xBFFF_BFFF_BFFF_BFFF)  # Finite, as weights are.
+                full = torch.from_numpy(bits).view(DTYPE)[:count].view(entry.shape)
+            part = full[entry.boxes[rank].slices(whole(entry.shape))]
+            yield part.to(DTYPE, copy=True, memory_format=torch.contiguous_format)
+
+
+def of_model(model: str, trainers: int, generators: int) -> Workload:
+    """A checkpoint's own values, split as `rl_bridge.models.layout` says. A tied tensor counts once."""
+    from huggingface_hub import snapshot_download
+    from transformers import AutoConfig
+
+    from ....models import layout
+
+    if model.startswith(("/", ".")) and not Path(model, "config.json").is_file():
+        raise FileNotFoundError(f"{model} is not a folder with a config.json")
+    config = AutoConfig.from_pretrained(model, trust_remote_code=False)
+    layouts = [layout(config, rank, generators) for rank in range(generators)]
+    folder = model if Path(model).is_dir() else snapshot_download(model, allow_patterns="model*.safetensors")
+    files: dict[str, tuple[str, tuple[int, ...]]] = {}
+    for path in sorted(Path(folder).resolve().glob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            for name in file.offset_keys():
+                files[name] = str(path), tuple(file.get_slice(name).get_shape())
+    entries = []
+    for name, (shape, _) in layouts[0].items():
+        if name in layouts[0].tied:
+            continue
+        if name not in files or files[name][1] != shape:
+            raise ValueError(f"its safetensors files have no {name!r} of shape {shape}")
+        boxes = _rows(shape, trainers) + [parts[name].box for parts in layouts]
+        entries.append(Entry(name, shape, boxes, files[name][0]))
+    return Workload(model, trainers, generators, entries)
+
+
+def synthetic(nbytes: int, tensors: int, trainers: int, generators: int) -> Workload:
+    """Equal matrices, which the generators split by rows and by columns in turn."""
+    elements = nbytes // DTYPE.itemsize // tensors
+    if elements < 1:
+        raise ValueError(f"{nbytes} bytes are too few for {tensors} tensors: ask for more, or fewer tensors")
+    columns = 1 << math.isqrt(elements).bit_length() - 1
+    shape = (elements // columns, columns)
+    boxes = [
+        _rows(shape, trainers) + [whole(shape).along(dim, r.start, r.stop) for r in split(size, generators)]
+        for dim, size in enumerate(shape)
+    ]
+    entries = [Entry(f"layers.{index}.weight", shape, boxes[index % 2]) for index in range(tensors)]
+    return Workload("synthetic", trainers, generators, entries)
+
+
+def _rows(shape: tuple[int, ...], trainers: int) -> list[Box]:
+    """As FSDP2 shards: equal chunks, of which the last may be short or empty."""
+    step = -(-shape[0] // trainers)
+    edges = [min(rank * step, shape[0]) for rank in range(trainers + 1)]
+    return [whole(shape).along(0, edges[rank], edges[rank + 1]) for rank in range(trainers)]

@@ -1,0 +1,105 @@
+"""`rl-bridge publish` and `rl-bridge pull`."""
+
+import contextlib
+import importlib.util
+import signal
+import threading
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .coordinator import one_line_errors
+
+_URL = typer.Option("--url", envvar="RL_BRIDGE_URL", help="The job's coordinator or etcd.")
+
+
+def publish(
+    source: Annotated[str, typer.Argument(help="A safetensors file, an index, a folder or a hub name.")],
+    url: Annotated[str | None, _URL] = None,
+    version: Annotated[int, typer.Option(min=0, help="The version number to give it.")] = 0,
+    prefix: Annotated[str, typer.Option(help="Put this before each tensor's name.")] = "",
+    groups: Annotated[int | None, typer.Option(min=1, help="Exit once so many groups have it.")] = None,
+    snapshot: Annotated[bool, typer.Option(help="Serve from memory, instead of from the files.")] = True,
+) -> None:
+    """Serve a checkpoint as a trainer would, until SIGINT or SIGTERM.
+
+    Without --url, start a coordinator on loopback. The URL is printed once the checkpoint is on offer.
+    """
+    from ..._job import plain
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with one_line_errors(), contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        if not all(map(importlib.util.find_spec, ("safetensors", "huggingface_hub"))):
+            raise ImportError("publish needs the `models` extra: pip install 'rl-bridge[models]'")
+        from rich.console import Console
+        from rich.progress import track
+
+        from ...blocking import Coordinator, Publisher
+        from ..checkpoints.reading import Checkpoint
+
+        console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+        checkpoint = Checkpoint(source)
+        weights = {
+            prefix + name: t for name, t in track(checkpoint, "Reading", len(checkpoint), console=console)
+        }
+        if tied := checkpoint.tied_head():
+            weights["lm_head.weight"] = weights[prefix + tied]
+        url = url or stack.enter_context(Coordinator()).url
+        publisher = stack.enter_context(Publisher(url, snapshot=snapshot))
+        with console.status("Publishing"):
+            update = publisher.publish(weights, version=version)
+        del weights, checkpoint
+        print(plain(url), flush=True)
+        told: set[str] = set()
+        while groups is None or len(told) < groups:
+            report = update.wait(min_groups=len(told) + 1)
+            for name, outcome in (dict.fromkeys(report.delivered, "has it") | report.dropped).items():
+                if name not in told:
+                    told.add(name)
+                    console.print(f"group {name!r}: {plain(outcome)}")
+        if len(report.delivered) < groups:
+            raise ValueError(f"only {len(report.delivered)} of {groups} groups have applied the checkpoint")
+
+
+def pull(
+    folder: Annotated[Path, typer.Argument(help="Where to write model.safetensors. Other files stay.")],
+    url: Annotated[str, _URL],
+    timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for a version to be on offer.")] = 60,
+) -> None:
+    """Write the job's current version as a checkpoint, atomically, and print its number."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with one_line_errors():
+        from rich.console import Console
+        from rich.progress import DownloadColumn, Progress
+
+        from resilience import Dropped
+        from resilience._membership import new_id
+
+        from ...blocking import Subscriber
+        from ..checkpoints.contents import published_entries
+        from ..checkpoints.writing import new_checkpoint
+
+        folder.mkdir(parents=True, exist_ok=True)
+        entries = published_entries(url, timeout)
+        with (
+            Progress(*Progress.get_default_columns(), DownloadColumn(), console=Console(stderr=True)) as bar,
+            new_checkpoint(folder / "model.safetensors", entries) as tensors,
+            Subscriber(url, tensors, group=f"pull-{new_id()[:8]}", staging=False, serve=False) as subscriber,
+        ):
+            total, done = sum(tensor.nbytes for tensor in tensors.values()), threading.Event()
+            task = bar.add_task("Fetching", total=total)
+
+            def follow() -> None:
+                while not done.wait(0.1):
+                    bar.update(task, completed=subscriber.statistics().bytes_fetched)
+
+            threading.Thread(target=follow, daemon=True).start()
+            try:
+                version = subscriber.sync(timeout=timeout)
+            except Dropped as error:
+                raise OSError(str(error)) from None
+            finally:
+                done.set()
+            bar.update(task, completed=total)
+        print(version)

@@ -1,0 +1,36 @@
+from typing import Annotated
+
+import msgspec
+import typer
+
+_KEYS = "Any of replicas, pp, dp, fsdp, tp, ep and per_host, like"
+
+
+def plan(
+    model: Annotated[
+        list[str],
+        typer.Argument(help="A config.json, safetensors files or their index, a folder or a hub name."),
+    ],
+    trainer: Annotated[str, typer.Option(help=f"{_KEYS} replicas=2,fsdp=8,per_host=8.")] = "",
+    generator: Annotated[str, typer.Option(help=f"{_KEYS} replicas=4,tp=2,per_host=8.")] = "",
+    link: Annotated[str, typer.Option(help="The rate of each host's link.")] = "100Gbit",
+    trainer_link: Annotated[str | None, typer.Option(help="That of a trainer host, if it differs.")] = None,
+    copy_rate: Annotated[str, typer.Option(help="How fast one rank copies its own memory.")] = "10GB/s",
+    dtype: Annotated[str | None, typer.Option(help="What floating-point tensors travel as.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, with every rank.")] = False,
+) -> None:
+    """Plan a sync without weights: bytes per rank, the busiest link, memory and time."""
+    from ..plan import text
+    from ..plan.files import PlanError
+    from ..plan.forecast import Rates, forecast
+    from ..plan.model import load
+    from ..plan.parallel import Parallel
+
+    try:
+        rates = Rates(text.rate(trainer_link or link), text.rate(link), text.rate(copy_rate))
+        sides = Parallel.parse(trainer), Parallel.parse(generator)
+        made = forecast(load(model, dtype), *sides, rates)
+    except PlanError as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(1) from None
+    typer.echo(msgspec.json.format(msgspec.json.encode(made)) if as_json else text.describe(made))

@@ -1,0 +1,140 @@
+"""What `rl-bridge status` shows: the roster, together with each member's own report."""
+
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+import msgspec
+
+from resilience._membership import LEFT, SILENT, TRAINING, Roster, records, team_name
+from transport import ProtocolError
+
+from ..._job import Observer, Role, decoded, describe
+from ..._member import RECENT, STATUS, Departure, Report, lag
+
+
+class GroupStatus(msgspec.Struct):
+    group: str | None  # None for the trainer
+    role: Role
+    state: Literal["active", "waiting"]
+    world_size: int
+    epoch: int | None
+    version: int | None
+    lag: int | None
+    trouble: str | None
+
+
+class MemberStatus(msgspec.Struct):
+    group: str | None
+    rank: int | None
+    state: str
+    address: str
+    error: str | None  # why it did not answer; the rest is then unknown
+    version: int | None = None
+    backends: list[str] = []
+    send_rate: float | None = None
+    fetch_rate: float | None = None
+    bytes_sent: int | None = None
+    bytes_fetched: int | None = None
+
+
+class Drop(msgspec.Struct):
+    group: str | None
+    rank: int | None
+    reason: str
+    seconds_ago: float | None
+
+
+class Status(msgspec.Struct):
+    version: int | None  # the newest complete one
+    groups: list[GroupStatus]
+    members: list[MemberStatus]
+    drops: list[Drop]  # the latest first
+
+
+async def status(observer: Observer) -> Status:
+    async def ask(member: records.Member) -> Report | None:
+        try:
+            return decoded(await observer.ask(member, STATUS), Report)
+        except ProtocolError:
+            if member.team.startswith(TRAINING):  # it keeps no report, and its refusal shows that it is alive
+                return None
+            raise
+
+    await observer.refresh()
+    reports, errors = await observer.each(list(observer.roster.members.values()), ask)
+    return summarise(observer.roster, {i: report for i, report in reports.items() if report}, errors)
+
+
+def summarise(roster: Roster, reports: Mapping[str, Report], errors: Mapping[str, str]) -> Status:
+    teams = sorted(roster.teams)
+    members = [
+        row
+        for team in teams
+        for row in sorted(
+            (_member(roster, m, reports.get(m.id), errors.get(m.id)) for m in roster.teams[team].values()),
+            key=lambda row: (row.rank is None, row.rank or 0),
+        )
+    ]
+    stored = [Departure(member, None) for member in reversed(roster.departed.values())]
+    departures = [*stored, *(d for report in reports.values() for d in report.departures)]
+    return Status(
+        roster.head.stamp.version if roster.head else None,
+        [_group(roster, team, reports) for team in teams],
+        members,
+        _drops(d for d in departures if d.member.id not in roster.members),
+    )
+
+
+def _group(roster: Roster, team: str, reports: Mapping[str, Report]) -> GroupStatus:
+    present, view, progress = roster.teams[team], roster.views.get(team), roster.progress.get(team)
+    seen = [describe(roster, member) for member in present.values()]
+    first = next((member for member in seen if member.state == "active"), seen[0])
+    trouble = next((reports[i].trouble for i in present if i in reports and reports[i].trouble), None)
+    if first.state != "active":
+        lacking = sorted(set(range(first.world_size)) - {member.rank for member in present.values()})
+        trouble = view.reason if view else f"it lacks rank {lacking}" if lacking else "it is forming"
+    elif (
+        progress
+        and (setback := progress.setback)
+        and not (progress.applied and progress.applied >= setback.stamp)
+    ):
+        trouble = f"version {setback.stamp.version} failed: {setback.reason}"
+    elif view and not trouble and first.world_size < len(view.seats):
+        trouble = f"down from {len(view.seats)} ranks: {view.reason}"
+    return GroupStatus(
+        first.group,
+        first.role,
+        "active" if first.state == "active" else "waiting",
+        first.world_size,
+        first.epoch,
+        first.version,
+        lag(roster.head, progress.applied if progress else None),
+        trouble,
+    )
+
+
+def _member(roster: Roster, record: records.Member, report: Report | None, error: str | None) -> MemberStatus:
+    seen = describe(roster, record)
+    row = MemberStatus(seen.group, seen.rank, seen.state, seen.address, error)
+    if report:
+        counters, peers = report.statistics, report.statistics.peers
+        row.version, row.backends = counters.version, sorted({peer.backend for peer in peers})
+        row.bytes_sent, row.bytes_fetched = counters.bytes_sent, counters.bytes_fetched
+        # The slowest link is the one that a sync waits for.
+        row.send_rate = min((p.rate for p in peers if p.sending and p.rate), default=None)
+        row.fetch_rate = min((p.rate for p in peers if not p.sending and p.rate), default=None)
+    return row
+
+
+def _drops(departures: Iterable[Departure]) -> list[Drop]:
+    """Who saw a member go first knows when, and silence is only what is assumed by those who saw no reason."""
+    drops: dict[str, Drop] = {}
+    for departure in departures:
+        member, age = departure.member, departure.seconds_ago
+        drop = drops.setdefault(member.id, Drop(team_name(member.team), member.rank, SILENT, None))
+        if drop.reason == SILENT:
+            drop.reason = member.gone or SILENT
+        if age is not None:
+            drop.seconds_ago = max(round(age, 1), drop.seconds_ago or 0.0)
+    found = [drop for drop in drops.values() if drop.reason != LEFT]
+    return sorted(found, key=lambda drop: drop.seconds_ago or 0.0)[:RECENT]

@@ -1,0 +1,116 @@
+"""Reads JSON files and the headers of safetensors files."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from transport._runtime import DTYPES
+
+_MAX_BYTES = 100_000_000  # safetensors' own limit for a header
+_DTYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+Header = dict[str, tuple[str, tuple[int, ...]]]
+
+
+class PlanError(ValueError):
+    """Its message is for the user."""
+
+
+class Described(msgspec.Struct):
+    dtype: str
+    shape: tuple[Annotated[int, msgspec.Meta(ge=0, lt=1 << 40)], ...]
+
+
+def is_json(path: Path) -> bool:
+    """By content where the name does not tell, as in the hub's cache."""
+    if path.suffix.lower() in (".json", ".safetensors"):
+        return path.suffix.lower() == ".json"
+    return b"{" in _read(path, 0, 8).lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")[:1]
+
+
+def json_object(path: Path) -> dict[str, Any]:
+    data = _read(path, 0, _MAX_BYTES)
+    if not data.strip():
+        raise PlanError(f"{path} is cut off: it is empty")
+
+    def once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        content: dict[str, Any] = {}
+        for key, value in pairs:
+            if (first := content.setdefault(key, value)) is not value and first != value:
+                raise PlanError(f"{path} gives {key!r} twice, as {first!r} and as {value!r}; keep one")
+        return content
+
+    try:
+        # Unlike msgspec, this takes byte-order marks, UTF-16 and the Infinity that transformers writes.
+        content = json.loads(data, object_pairs_hook=once)
+    except PlanError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise PlanError(f"{path} is cut off or is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise PlanError(f"{path} is neither a config nor an index: it must hold one JSON object")
+    return content
+
+
+def shards(path: Path, index: Mapping[str, Any]) -> list[Path]:
+    """The files that an index names."""
+    try:
+        names = msgspec.convert(index["weight_map"], dict[str, str]).values()
+    except msgspec.ValidationError:
+        names = {}.values()
+    if not names:
+        raise PlanError(f"the weight_map of {path} must map tensor names to file names")
+    return [path.parent / name for name in sorted(set(names))]
+
+
+def header(path: Path) -> Header:
+    """The data after it need not be there, which the safetensors library would insist on."""
+    start = _read(path, 0, 32)
+    if start.startswith(b"version https://git-lfs"):
+        raise PlanError(f"{path} is a Git LFS pointer; run git lfs pull, or give config.json alone")
+    size = int.from_bytes(start[:8], "little")
+    if start[8:9] != b"{" or size > _MAX_BYTES:
+        raise PlanError(f"{path} is neither a safetensors file nor a config.json, or it is cut off")
+    if len(data := _read(path, 8, size)) < size:
+        raise PlanError(f"{path} is cut off: it has {len(data)} of its header's {size} bytes")
+    try:
+        content = msgspec.json.decode(data, type=dict[str, Any])
+        content.pop("__metadata__", None)
+        described = msgspec.convert(content, dict[str, Described])
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        raise PlanError(f"the header of {path} is malformed: {error}") from None
+    if not described:
+        raise PlanError(f"{path} holds no tensors")
+    return in_torch(described, path)
+
+
+def in_torch(described: Mapping[str, Described], origin: object) -> Header:
+    for name, tensor in described.items():
+        if _DTYPES.get(tensor.dtype) not in DTYPES:
+            raise PlanError(f"{name!r} in {origin} has the dtype {tensor.dtype}, which has no equal in torch")
+    return {name: (_DTYPES[tensor.dtype], tensor.shape) for name, tensor in described.items()}
+
+
+def _read(path: Path, start: int, count: int) -> bytes:
+    try:
+        if path.exists() and not path.is_file():
+            raise ValueError("it is not a regular file")
+        with path.open("rb") as file:
+            file.seek(start)
+            return file.read(count)
+    except (OSError, ValueError) as error:
+        raise PlanError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None

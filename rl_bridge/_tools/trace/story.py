@@ -1,0 +1,212 @@
+"""One job as all its dumps tell it together, on one clock."""
+
+import functools
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from resilience._membership import DIED, TRAINER, TRAINING, Member, Stamp
+from transport._link import LEASE
+from transport._runtime.recorder import DONE, FAILED, Dump, Event
+
+CALLS = ("publish", "wait", "wait_for", "linger", "ask", "apply", "discard")  # what the user's code does
+_LATE = 1.0  # seconds by which a dump may be overdue on a busy host
+
+
+def ending(event: Event) -> float:
+    return math.inf if event.end is None else event.end
+
+
+def stamp_of(event: Event) -> Stamp:
+    return Stamp(event.run or 0, event.version or 0)
+
+
+@dataclass(eq=False)
+class Actor:
+    """A member, whether or not it has left a dump."""
+
+    id: str
+    team: str
+    rank: int | None
+    world_size: int
+    joined: float
+    dump: Dump | None = None
+    gone: float = math.inf
+    why: str = ""
+    reached: list[tuple[float, Stamp]] = field(default_factory=list)
+    """When it was known to have published or applied each version."""
+
+    @property
+    def label(self) -> str:
+        if not self.id and self.rank is None:  # the evidence does not say which
+            return f"a rank of group {self.team!r}" if self.generates else "a trainer rank"
+        return Member(self.id, self.team, self.rank, self.world_size).label
+
+    @property
+    def generates(self) -> bool:
+        return self.team != TRAINER and not self.team.startswith(TRAINING)
+
+    @property
+    def level(self) -> Stamp | None:
+        return max((stamp for _, stamp in self.reached), default=None)
+
+    @property
+    def last_sign(self) -> float:
+        return self.dump.header.now if self.dump else self.joined
+
+    @property
+    def lease(self) -> float:
+        return self.dump.header.owner.lease if self.dump else LEASE
+
+    @functools.cached_property
+    def last_work(self) -> float:
+        """When it began the last publish or apply that succeeded."""
+        return max((e.start for e in self.events("publish", "apply") if e.state == DONE), default=-math.inf)
+
+    @functools.cached_property
+    def _by_kind(self) -> dict[str, list[Event]]:
+        found = defaultdict(list)
+        for event in self.dump.events if self.dump else ():
+            found[event.kind].append(event)
+        return found
+
+    def events(self, *kinds: str, until: float = math.inf) -> list[Event]:
+        """In the order of their ends, with the open ones last."""
+        found = [e for kind in kinds for e in self._by_kind.get(kind, ()) if e.start <= until]
+        return sorted(found, key=lambda event: (ending(event), event.seq))
+
+    def last(self, *kinds: str, until: float = math.inf) -> Event | None:
+        return next(reversed(self.events(*kinds, until=until)), None)
+
+    def speaks_for(self, time: float) -> bool:
+        """Whether what its dump lacks had not happened by then."""
+        if self.dump is None or not self.dump.whole:
+            return False
+        header = self.dump.header
+        return header.closed or time <= header.now + header.interval + _LATE
+
+    def shares_process(self, other: "Actor") -> bool:
+        a, b = self.dump, other.dump
+        return bool(a and b and (a.header.host, a.header.pid) == (b.header.host, b.header.pid))
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that went wrong. Whether it is a first cause is decided later, among all of them."""
+
+    actor: Actor
+    time: float
+    reason: str
+    kind: str
+    weak: bool = False  # it counts only if nothing else explains the trouble
+
+
+class Story:
+    def __init__(self, dumps: list[Dump], listed: list[Event], *, running: bool) -> None:
+        self.running = running
+        self.end = max((dump.header.now for dump in dumps), default=0.0)
+        self.actors: dict[str, Actor] = {}
+        self.completed: dict[Stamp, float] = {}
+        self.views: dict[str, list[Event]] = defaultdict(list)
+        self.setbacks: list[Event] = []
+        for dump in sorted(
+            dumps, key=lambda dump: (dump.whole, dump.header.now)
+        ):  # of two copies, the better
+            owner, start = dump.header.owner, min((e.start for e in dump.events), default=dump.header.now)
+            self.actors[owner.id] = Actor(
+                owner.id, owner.team or "", owner.rank, owner.world_size, start, dump
+            )
+        accounts = [(a, a.dump.events) for a in self.actors.values() if a.dump]
+        heard: list[tuple[Event, Actor | None]] = [(e, a) for a, events in accounts for e in events]
+        told = [(replace(e, start=self.end, end=self.end), None) for e in listed]
+        heard = [*sorted(heard, key=lambda pair: pair[0].start), *told]
+        self._read(heard)
+        self.teams: dict[str, list[Actor]] = defaultdict(list)
+        for actor in sorted(self.actors.values(), key=lambda actor: actor.joined):
+            self.teams[actor.team].append(actor)
+        self._credit([event for event, _ in heard])
+        self.last_work = max((actor.last_work for actor in self.actors.values()), default=-math.inf)
+        for actor, _ in accounts:
+            self._believe(actor)
+
+    def cohort(self, team: str) -> tuple[list[Actor], list[int]]:
+        """The members that last made up a team, or are about to, and the ranks that it still lacks."""
+        members = self.teams.get(team, [])
+        view = next((view for view in reversed(self.views.get(team, [])) if view.state == "active"), None)
+        seated = [self.actors[i] for i in view.names if i in self.actors] if view else []
+        fresh = [a for a in members if a not in seated and a.rank is not None and a.gone == math.inf]
+        if seated and not (fresh and any(a.gone < fresh[-1].joined for a in seated)):
+            return seated, []
+        ranks = {a.rank: a for a in sorted(members, key=lambda a: a.gone) if a.rank is not None}
+        if seated:
+            ranks = {rank: a for rank, a in ranks.items() if a.gone > fresh[0].joined}
+        size = max(ranks.values(), key=lambda a: a.joined).world_size if ranks else 0
+        cohort = [ranks[rank] for rank in sorted(ranks) if rank < size]
+        return cohort, [rank for rank in range(min(size, 1 << 16)) if rank not in ranks]
+
+    def head(self, until: float) -> Stamp | None:
+        return max((stamp for stamp, at in self.completed.items() if at <= until), default=None)
+
+    def elastic(self, team: str) -> bool:
+        sizes = {len(view.names) for view in self.views.get(team, []) if view.state == "active"}
+        declared = any(a.dump and a.dump.header.owner.elastic for a in self.teams.get(team, []))
+        return declared or (team != TRAINER and len(sizes) > 1)
+
+    def seat(self, actor: Actor) -> int | None:
+        """Its place in the last layout that it was part of."""
+        views = [v for v in self.views.get(actor.team, []) if v.state == "active" and actor.id in v.names]
+        return views[-1].names.index(actor.id) if views else actor.rank
+
+    def outage(self) -> Event | None:
+        """The loss of the store, if most of those who stayed never got it back."""
+        lasts = [a.last("store") for a in self.actors.values() if a.last_sign > self.end - 2]
+        lost = [event for event in lasts if event and event.state == FAILED]
+        return min(lost, key=lambda event: event.start) if 2 * len(lost) > len(lasts) else None
+
+    def _read(self, events: list[tuple[Event, Actor | None]]) -> None:
+        views, mourned = set(), set()
+        for event, witness in events:
+            if event.kind == "member" and event.peer and event.team is not None:
+                new = Actor(event.peer, event.team, event.rank, event.world_size or 1, event.start)
+                actor = self.actors.setdefault(event.peer, new)
+                actor.joined = min(actor.joined, event.start)  # its own dump may have lost its beginning
+                if event.state in ("left", "dropped"):
+                    mourned.add((witness, actor))
+                    if actor.gone == math.inf:
+                        actor.gone, actor.why = event.start, event.detail
+                elif (witness, actor) in mourned:  # it was the store that had been away
+                    actor.gone, actor.why = math.inf, ""
+                elif event.state == "joined" and not actor.dump:
+                    actor.rank, actor.world_size = new.rank, new.world_size
+            elif event.kind == "complete":
+                self.completed.setdefault(stamp_of(event), event.start)
+            elif event.kind == "view" and witness and (key := (event.epoch, event.names)) not in views:
+                views.add(key)
+                self.views[witness.team].append(event)
+            elif event.kind == "progress" and event.state == FAILED:
+                self.setbacks.append(event)
+
+    def _credit(self, events: list[Event]) -> None:
+        """Each has at least what it says itself, what its first rank says, and what the trainer says of its group."""
+        said: dict[tuple[str | None, Stamp], float] = {}
+        for event in events:
+            if event.kind == "report" and event.peer in self.actors:
+                self.actors[event.peer].reached.append((event.start, stamp_of(event)))
+            elif event.kind == "progress" and event.state == DONE:
+                said.setdefault((event.team, stamp_of(event)), event.start)
+        said |= {(TRAINER, stamp): at for stamp, at in self.completed.items()}
+        for (team, stamp), at in said.items():
+            for actor in self.teams.get(team or TRAINER, []):
+                if actor.joined <= at < actor.gone + 0.5:
+                    actor.reached.append((at, stamp))
+        for actor in self.actors.values():
+            done = [e for e in actor.events("apply", "publish") if e.state == DONE and e.run]
+            actor.reached += [(ending(event), stamp_of(event)) for event in done]
+
+    def _believe(self, actor: Actor) -> None:
+        """Its own account of its end comes first: to the others, an exit without a goodbye looks like a crash."""
+        if (close := actor.last("close")) and (close.start <= actor.gone or actor.why == DIED):
+            actor.gone = close.start
+            actor.why = f"left on an error: {close.error}({close.detail})" if close.error else close.detail

@@ -1,0 +1,99 @@
+"""Every page's samples run, its command lines parse, and its links lead somewhere."""
+
+import urllib.parse
+
+import pytest
+import typer
+
+from rl_bridge._tools.cli import app
+from tests.docs.preludes import NOT_RUN, PRELUDES
+from tests.docs.running import run_page
+
+from . import pages
+
+
+def each(found):
+    return pytest.mark.parametrize("page", [p for p in pages.PAGES if list(found(p))], ids=lambda p: p.name)
+
+
+def bad_commands(page):
+    for arguments, whole in pages.commands(page):
+        command, rest = typer.main.get_command(app), list(arguments)
+        while rest and rest[0] in getattr(command, "commands", ()):
+            command = command.commands[rest.pop(0)]
+        try:
+            if hasattr(command, "commands") and rest != ["--help"] and (rest or whole):
+                raise LookupError("there is no such command")
+            if rest or whole:
+                command.make_context("rl-bridge", rest)
+        except typer.Exit:
+            pass  # --help
+        except Exception as error:  # typer does not export its usage errors
+            if whole or type(error).__name__ != "MissingParameter":  # a sentence may leave arguments out
+                yield f"{' '.join(arguments)}: {error}"
+
+
+def bad_links(page):
+    for link in pages.links(page):
+        path, _, anchor = urllib.parse.unquote(link).partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and target.suffix == ".md" and anchor not in pages.anchors(target)):
+            yield link
+
+
+@each(pages.samples)
+def test_samples_run(page, spawn, tmp_path):
+    excused = sum(name == page.name for name, _ in NOT_RUN)
+    assert len(spawn(run_page, page, tmp_path).recv(170)) == len(pages.samples(page)) - excused
+
+
+@each(pages.commands)
+def test_command_lines_parse(page):
+    assert list(bad_commands(page)) == []
+
+
+@each(pages.links)
+def test_links_resolve(page):
+    assert list(bad_links(page)) == []
+
+
+def test_each_prelude_and_exception_is_for_one_sample():
+    samples = {page.name: pages.samples(page) for page in pages.PAGES}
+    for name, text in [*PRELUDES, *NOT_RUN]:
+        assert sum(text in sample.code for sample in samples[name]) == 1, (name, text)
+
+
+FAULTY = """# A `page`, of faults
+
+[a](#a-page-of-faults) [b](#gone) [c](gone.md) `rl-bridge exclude` `rl-bridge bench gone`
+
+```console
+$ A=1 rl-bridge plan model --json | head  # fine
+$ rl-bridge plan model \\
+    --gone
+$ rl-bridge doctor --megabytes many
+$ rl-bridge pull
+```
+
+- In a list:
+
+  ```python
+  import rl_bridge
+
+  async with rl_bridge.Coordinator(gone=1):
+      pass
+  ```
+"""
+
+
+def test_the_faults_of_a_new_page_are_found(spawn, tmp_path):
+    (page := tmp_path / "new.md").write_text(FAULTY)
+    assert list(bad_links(page)) == ["#gone", "gone.md"]
+    assert [fault.partition(":")[0] for fault in bad_commands(page)] == [
+        "plan model --gone",
+        "doctor --megabytes many",
+        "pull",
+        "bench gone",
+    ]
+    with pytest.raises(TypeError, match="unexpected keyword argument 'gone'"):
+        spawn(run_page, page, tmp_path).recv()

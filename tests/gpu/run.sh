@@ -1,0 +1,57 @@
+#!/usr/bin/env bash
+# The tests that need a GPU, then the benchmarks on it. It uses $PYTHON (python3 by default) and this
+# checkout as they are: it installs nothing, needs no network, and ends within five minutes.
+set -u
+cd "$(dirname "$0")/../.."
+python=${PYTHON:-python3}
+export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
+
+"$python" - <<'CHECK' || exit 1
+import importlib.util
+import sys
+
+try:
+    import torch
+except ImportError:
+    sys.exit(f"error: {sys.executable} has no torch; set PYTHON to one with a CUDA build of torch 2.11 or later")
+if not torch.cuda.is_available():
+    sys.exit(f"error: these tests need a GPU, and torch {torch.__version__} finds none; `make test` needs no GPU")
+if torch.__version__ < "2.11":
+    sys.exit(f"error: these tests need torch 2.11 or later, not {torch.__version__}")
+needed = "anyio msgspec psutil rich typer xxhash safetensors cupy nccl hypothesis pytest pytest_timeout xdist"
+if missing := [name for name in needed.split() if importlib.util.find_spec(name) is None]:
+    extra = f"cu{torch.version.cuda.partition('.')[0]}"
+    sys.exit(
+        f"error: cannot import {', '.join(missing)}; run "
+        f"pip install '.[{extra}]' safetensors hypothesis pytest pytest-timeout pytest-xdist"
+    )
+print(f"torch {torch.__version__} on {torch.cuda.device_count()} x {torch.cuda.get_device_name()}")
+CHECK
+
+failed=()
+step() { # seconds, name, arguments for Python
+    echo "== $2"
+    timeout --kill-after=3 "$1" "$python" "${@:3}" || failed+=("$2")
+}
+command=(-c "from rl_bridge._tools.cli import main; main()")
+chosen=()
+if ! "$python" -c "import importlib.util, sys; sys.exit(not importlib.util.find_spec('ucxx'))"; then
+    echo "ucxx is not installed, so ucx is NOT tested"
+    chosen=(-k "not ucx")
+fi
+
+step 160 "tests" -m pytest -m gpu -n 8 --timeout 90 "${chosen[@]}" \
+    tests/gpu tests/transport/test_conformance.py
+step 55 "bench transport" "${command[@]}" bench transport --no-sweep --rounds 5 \
+    --only nccl --only torch_nccl --only cuda_ipc --only device_copy
+backends=(--backend cuda_ipc)
+if "$python" -c "import sys, torch; sys.exit(torch.cuda.device_count() < 4)"; then # a GPU for each rank
+    backends+=(--backend nccl)
+fi
+RL_BRIDGE_NCCL_BACKGROUND=1 step 60 "bench sync" "${command[@]}" bench sync --device cuda \
+    --megabytes 1024 --rounds 5 "${backends[@]}"
+
+if ((${#failed[@]})); then
+    printf 'failed: %s\n' "${failed[@]}" >&2
+    exit 1
+fi

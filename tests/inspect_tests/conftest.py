@@ -1,3 +1,0 @@
-from tests.bridge_tests.conftest import cluster, url
-
-__all__ = ["cluster", "url"]

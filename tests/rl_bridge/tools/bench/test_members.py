@@ -1,0 +1,31 @@
+"""The control traffic of a version, counted on real connections."""
+
+import json
+import subprocess
+import sys
+
+from tests import ROOT
+
+
+def test_messages_for_a_version_grow_linearly_with_the_members():
+    command = [
+        sys.executable,
+        "bench/members.py",
+        "32",
+        "96",
+        "--versions=2",
+        "--hold=0",
+        "--hosts=2",
+        "--json",
+    ]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=100)
+    assert run.stdout.count("\n") == 2, run.stderr
+    rows = [json.loads(line) for line in run.stdout.splitlines()]
+    assert [(row["members"], row["faults"]) for row in rows] == [(32, {}), (96, {})]
+    for row in rows:
+        members = row["members"]
+        # The head and a summary. A slow version has more summaries, at most one in `members` milliseconds.
+        allowed = 2.5 * members + 1000 * row["busy s"]
+        assert 2 * members <= row["records"] <= allowed
+        assert members <= row["store messages"] <= allowed + members
+        assert 4 * members <= row["team messages"] <= 8 * members

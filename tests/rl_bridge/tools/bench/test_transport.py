@@ -1,0 +1,73 @@
+"""The transport benchmark runs, judges its targets and notices wrong bytes. Its targets are not held here."""
+
+import contextlib
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from rl_bridge._tools.bench.transport import ours, suite
+from rl_bridge._tools.bench.transport.end import Absent, Load
+from rl_bridge._tools.bench.transport.measure import Point, Series, measure
+from rl_bridge._tools.cli import app
+from rl_bridge._tools.procs import ChildError, Supervisor
+
+
+def test_the_command_reports_and_draws(tmp_path):
+    names = ["shm", "gloo", "ucxx", "memcpy"]
+    options = ["--max-mib=0.02", "--rounds=1", "--json", f"--plot={tmp_path / 'plot.svg'}"]
+    result = CliRunner().invoke(app, ["bench", "transport", *options, *(f"--only={name}" for name in names)])
+    assert result.exit_code == 0, result.output
+    report = json.loads(result.stdout)
+    assert [series["name"] for series in report["series"]] == names
+    for series in report["series"]:
+        assert [point["load"]["size"] for point in series["points"]] == [4096, 16384], series
+        assert all(0 < time < 10 for point in series["points"] for time in point["latencies"])
+    assert [row["name"] for row in report["rows"]] == ["an idle shm link"]
+    assert "gloo" in (tmp_path / "plot.svg").read_text()
+
+
+@pytest.mark.parametrize("option", ["--plot=plot.txt", "--plot=/no/such/folder/plot.svg"])
+def test_a_bad_plot_is_refused_before_measuring(option):
+    result = CliRunner().invoke(app, ["bench", "transport", option])
+    assert result.exit_code == 1
+    assert "--plot takes" in result.output
+
+
+@contextlib.asynccontextmanager
+async def stale(end):
+    """Delivers everything in its first round, and after that all but the last tensor."""
+    async with ours.channel(end) as prepare:
+
+        def faulty(tensors):
+            moves = [prepare(tensors[:-1])] * 1000 + [prepare(tensors)]
+            return lambda: moves.pop()()
+
+        yield faulty
+
+
+@contextlib.asynccontextmanager
+async def missing(end):
+    raise Absent("it is not installed")
+    yield
+
+
+def test_stale_bytes_are_an_error_and_an_absent_peer_is_a_reason():
+    with Supervisor(preload=[__name__]) as supervisor:
+        arguments = {"backend": "shm"}, [Load(2, 1 << 20)]
+        options = {"rounds": 1, "device": "cpu", "idle": False}
+        with pytest.raises(ChildError, match="wrong bytes"):
+            measure(supervisor, "stale", stale, *arguments, **options)
+        assert measure(supervisor, "missing", missing, *arguments, **options).absent == "it is not installed"
+
+
+def test_targets_are_ratios_of_rates():
+    def series(name, seconds):
+        return Series(name, [Point(suite.LARGE, [9.0], [seconds])])
+
+    rows = suite.rows([series("shm", 1), series("tcp", 3), series("gloo", 3), Series("nixl", absent="no")])
+    assert [(row.name.partition(",")[0], row.value, row.met) for row in rows] == [
+        ("shm against gloo", 3, True),
+        ("shm against nixl", None, None),
+        ("tcp against gloo", 1, False),
+    ]

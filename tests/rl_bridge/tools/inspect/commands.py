@@ -1,0 +1,45 @@
+"""The commands, run in this process."""
+
+import json
+import time
+from types import SimpleNamespace
+from unittest import mock
+
+from typer.testing import CliRunner
+
+from rl_bridge._tools.cli import app
+from rl_bridge._tools.inspect import verifying
+
+
+def run(*arguments):
+    # With colour, as on a terminal: otherwise escape codes would be stripped on the way out.
+    return CliRunner().invoke(app, list(map(str, arguments)), color=True, catch_exceptions=False)
+
+
+def verify(url, timeout=20):
+    result = run("verify", url, "--json", "--timeout", timeout)
+    found = json.loads(result.stdout)
+    assert result.exit_code == {"ok": 0, "differs": 1, "unverified": 3}[found["verdict"]]
+    return found
+
+
+def verify_briefly(url, timeout=20):
+    """Members have as long as ever to answer, but a rank that cannot be compared is soon given up."""
+    with mock.patch.object(verifying, "time", SimpleNamespace(monotonic=lambda: 1000 * time.monotonic())):
+        return verify(url, timeout)
+
+
+def differences(url):
+    """The tensors that differ, by group and rank. Everything must have been compared."""
+    found = verify(url)
+    assert not found["reasons"]
+    assert [rank["reason"] for rank in found["ranks"]] == [None] * len(found["ranks"])
+    differs = {(rank["group"], rank["rank"]): rank["differs"] for rank in found["ranks"] if rank["differs"]}
+    assert found["verdict"] == ("differs" if differs else "ok")
+    return differs
+
+
+def status(url, timeout=20):
+    result = run("status", url, "--json", "--timeout", timeout)
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)

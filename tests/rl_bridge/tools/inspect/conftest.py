@@ -1,0 +1,3 @@
+from tests.rl_bridge.conftest import cluster, url
+
+__all__ = ["cluster", "url"]

@@ -1,0 +1,155 @@
+"""The handshake, the framing and the credits, with no socket."""
+
+import struct
+from collections import deque
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.transport.handshakes import converse, feed
+from transport import AuthError, ProtocolError
+from transport._channel import protocol
+from transport._link import sockets, wire
+from transport._link.wire import Service
+from transport._runtime import msgpack
+
+OFFERED = frozenset({Service.CHANNEL})
+
+
+def test_the_token_is_proved_and_never_sent():
+    ends, said = converse(wire.dial(Service.CHANNEL, b"job secret"), wire.answer(OFFERED, b"job secret"))
+    assert ends == ["admitted", Service.CHANNEL]
+    assert b"job secret" not in said[0] + said[1]
+
+
+@pytest.mark.parametrize(
+    ("service", "token", "error"),
+    [
+        (Service.CHANNEL, b"other", AuthError),
+        (Service.CHANNEL, b"", AuthError),
+        (Service.COORDINATOR, b"other", AuthError),  # what is offered is told only to those with the token
+        (Service.COORDINATOR, b"token", ProtocolError),
+    ],
+)
+def test_both_ends_name_a_refusal(service, token, error):
+    ends, _ = converse(wire.dial(service, token), wire.answer(OFFERED, b"token"))
+    assert [type(end) for end in ends] == [error, error]
+
+
+def test_a_recorded_handshake_is_of_no_use_to_either_side():
+    _, said = converse(wire.dial(Service.CHANNEL, b"token"), wire.answer(OFFERED, b"token"))
+    assert isinstance(feed(wire.answer(OFFERED, b"token"), said[0])[1], AuthError)
+    assert isinstance(feed(wire.dial(Service.CHANNEL, b"token"), said[1])[1], AuthError)
+
+
+def test_another_version_is_named_by_both_ends():
+    prefix = b"RLBR" + struct.pack("!H", 999)
+    for handshake in (wire.dial(Service.CHANNEL, b""), wire.answer(OFFERED, b"")):
+        said, end = feed(handshake, prefix)
+        assert said.startswith(b"RLBR\0\1")
+        assert "version 999 and this process version 1" in str(end)
+
+
+@given(st.binary(max_size=200), st.booleans())
+def test_random_bytes_are_never_admitted(data, prefixed):
+    _, end = feed(wire.answer(OFFERED, b""), b"RLBR\0\1" * prefixed + data)
+    assert end is None or isinstance(end, AuthError | ProtocolError)
+
+
+class Note(msgspec.Struct):
+    data: bytes
+
+
+@given(st.lists(st.none() | st.binary(max_size=300)), st.integers(1, 50))
+def test_frames_survive_any_cutting(notes, step):
+    stream = b"".join(wire.HEARTBEAT if note is None else wire.frame(Note(note)) for note in notes)
+    frames = wire.Frames()
+    bodies = [body for at in range(0, len(stream), step) for body in frames.feed(stream[at : at + step])]
+    assert [msgspec.msgpack.decode(b)["data"] for b in bodies] == [n for n in notes if n is not None]
+
+
+def test_everyflipped_bit_of_a_frame_is_found_at_once():
+    frame = wire.frame(Note(b"step 3"))
+    for bit in range(8 * len(frame)):
+        damaged = bytearray(frame)
+        damaged[bit // 8] ^= 1 << bit % 8
+        with pytest.raises(ProtocolError, match=r"damaged|past the limit"):
+            list(wire.Frames().feed(damaged))
+
+
+@pytest.mark.parametrize(
+    "specs",
+    [
+        [("w", "float99", (1,))],
+        [("w", "uint8", (1,)), ("w", "uint8", (1,))],
+        [("w", "uint8", (-1,))],
+        [("w", "uint8", (1,) * 65)],
+        [(3, "uint8", ())],
+    ],
+)
+def test_a_bad_description_is_refused(specs):
+    body = msgspec.msgpack.encode(protocol.Begin(specs, b""))
+    with pytest.raises(ProtocolError):
+        protocol.size(msgpack.from_peer(protocol.from_sender, body))
+
+
+def test_a_message_without_credit_is_refused():
+    window = protocol.Window()
+    window.begin(protocol.WINDOW)
+    with pytest.raises(ProtocolError, match="no credit"):
+        window.begin(1)
+
+
+@given(st.lists(st.integers(1, 3 * protocol.WINDOW), max_size=20), st.randoms())
+def test_credits_never_deadlock_and_bound_what_waits(costs, random):
+    """A sender, a receiver and its caller take turns at random, with messages in flight both ways."""
+    window, todo, got = protocol.Window(), deque(costs), []
+    forth, back, queued = deque(), deque(), deque()
+    limit, spent, asked, waiting = window.limit, 0, False, False
+    while len(got) < len(costs):
+        moves = {
+            "send": todo and spent + todo[0] <= limit,
+            "want": todo and spent + todo[0] > limit and not asked,
+            "arrive": forth,
+            "ack": back,
+            "call": not waiting,
+            "take": waiting and queued,
+        }
+        possible = [name for name, can in moves.items() if can]
+        assert possible
+        move = random.choice(possible)
+        if move == "send":
+            spent, asked = spent + todo[0], False
+            forth.append(("begin", todo.popleft()))
+        elif move == "want":
+            asked = True
+            forth.append(("want", todo[0]))
+        elif move == "ack":
+            limit = back.popleft()
+        elif move == "arrive":
+            kind, cost = forth.popleft()
+            if kind == "want":
+                window.want(cost)
+                window.grant(waiting=waiting)
+            else:
+                window.begin(cost)
+                queued.append(cost)
+                assert sum(queued) <= protocol.WINDOW or (waiting and len(queued) == 1)
+            back.append(window.limit)
+        else:
+            if not (waiting := move == "call"):
+                got.append(queued.popleft())
+                window.consume(got[-1])
+            if window.grant(waiting=waiting):
+                back.append(window.limit)
+    assert got == costs
+
+
+def test_addresses():
+    assert sockets.parse("[::1]:80") == ("::1", 80)
+    assert sockets.parse(":0") == ("127.0.0.1", 0)
+    for bad in ["", "host", "host:", "host:65536", "host:-1", "::1:80", "tcp://host:1", "host:٣", None, 80]:
+        with pytest.raises(ValueError, match="host:port"):
+            sockets.parse(bad)

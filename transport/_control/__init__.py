@@ -1,1 +1,0 @@
-"""Control connections: addresses, the handshake, TLS, framing and heartbeats."""

@@ -1,0 +1,169 @@
+"""The handshake and the framing of every connection, without I/O. docs/protocol.md describes the bytes."""
+
+import enum
+import hmac
+import secrets
+import struct
+import zlib
+from collections.abc import Generator, Iterator
+from typing import TypeVar
+
+import msgspec
+
+from .._runtime import AuthError, ProtocolError
+
+T = TypeVar("T")
+MAGIC = b"RLBR"
+VERSION = 1
+MAX_FRAME = 64 << 20
+NONCE = 32
+TLS_HELLO = b"\x16"  # the first byte from a dialer with TLS
+TLS_ALERT = b"\x15\x03\x03\x00\x02\x02\x46"  # "wrong protocol version": the answer when only one side has TLS
+_PREFIX = struct.Struct("!4sH")
+_LENGTH = struct.Struct("!I")
+# The length has a checksum of its own: a damaged one would be waited for while heartbeats fill the frame.
+_HEADER = struct.Struct("!III")  # the body's length, then the CRC-32 of that length and of the body
+
+
+def _header(body: bytes | bytearray | memoryview) -> bytes:
+    return _HEADER.pack(len(body), zlib.crc32(_LENGTH.pack(len(body))), zlib.crc32(body))
+
+
+HEARTBEAT = _header(b"")
+
+# A handshake yields bytes to send them, or a count to be sent that many bytes back.
+Handshake = Generator[bytes | int, bytes, T]
+
+
+class Service(enum.IntEnum):
+    """What a connection is for."""
+
+    STREAM = 0  # a backend's extra connection, admitted by a ticket from its link
+    CHANNEL = 1
+    COORDINATOR = 2
+    SOURCE = 3
+    TEAM = 4
+    PROBE = 5
+    EXCHANGE = 6
+    QUESTION = 7
+    STATE = 8
+
+
+class _Verdict(enum.IntEnum):
+    ADMITTED = 0
+    WRONG_TOKEN = 1
+    WRONG_SERVICE = 2
+
+
+def dial(service: Service, token: bytes) -> Handshake[None]:
+    mine = bytes([service]) + secrets.token_bytes(NONCE)
+    yield _PREFIX.pack(MAGIC, VERSION) + mine
+    if (first := (yield 1)) == TLS_ALERT[:1]:
+        raise tls_on_one_side(here=False)
+    _check_version((yield from _read_prefix(first)))
+    transcript = mine + (yield NONCE)
+    yield _proof(token, b"dial", transcript)
+    (verdict,) = yield 1
+    if verdict == _Verdict.WRONG_SERVICE:
+        raise ProtocolError(f"it is not an rl-bridge {service.name.lower()}; check the address")
+    if verdict != _Verdict.ADMITTED or not hmac.compare_digest(
+        (yield NONCE), _proof(token, b"answer", transcript)
+    ):
+        raise _wrong_token()
+
+
+def answer(services: frozenset[Service], token: bytes) -> Handshake[Service]:
+    if (first := (yield 1)) == TLS_HELLO:
+        yield TLS_ALERT  # so that the peer can name the cause too
+        raise tls_on_one_side(here=False)
+    version = yield from _read_prefix(first)
+    mine = secrets.token_bytes(NONCE)
+    yield _PREFIX.pack(MAGIC, VERSION) + mine  # first, so that a peer of another version can name both
+    _check_version(version)
+    transcript = (yield 1 + NONCE) + mine
+    if not hmac.compare_digest((yield NONCE), _proof(token, b"dial", transcript)):
+        yield bytes([_Verdict.WRONG_TOKEN])
+        raise _wrong_token()
+    if transcript[0] not in services:
+        yield bytes([_Verdict.WRONG_SERVICE])
+        raise ProtocolError(f"it asked for service {transcript[0]}, which is not offered here")
+    yield bytes([_Verdict.ADMITTED]) + _proof(token, b"answer", transcript)
+    return Service(transcript[0])
+
+
+def _read_prefix(heard: bytes) -> Handshake[int]:
+    while heard != MAGIC:  # byte by byte: a stranger that sends little is refused as quickly
+        if not MAGIC.startswith(heard):
+            raise stranger()
+        heard += yield 1
+    return int.from_bytes((yield 2))
+
+
+def stranger() -> ProtocolError:
+    return ProtocolError("it does not speak the rl-bridge protocol; check the address")
+
+
+def tls_on_one_side(*, here: bool) -> AuthError:
+    return AuthError(
+        f"{'this process uses TLS and it' if here else 'it uses TLS and this process'} does not; "
+        "set RL_BRIDGE_TLS_CERT, RL_BRIDGE_TLS_KEY and RL_BRIDGE_TLS_CA on both or on neither"
+    )
+
+
+def _check_version(version: int) -> None:
+    if version != VERSION:
+        raise ProtocolError(
+            f"it speaks protocol version {version} and this process version {VERSION}; "
+            "install the same rl-bridge release on both"
+        )
+
+
+def _proof(token: bytes, role: bytes, transcript: bytes) -> bytes:
+    return hmac.digest(token, role + transcript, "sha256")
+
+
+def _wrong_token() -> AuthError:
+    return AuthError("the job tokens differ; give both sides the same token= or RL_BRIDGE_TOKEN")
+
+
+def frame(message: msgspec.Struct) -> bytearray:
+    buffer = bytearray(_HEADER.size)
+    _encoder.encode_into(message, buffer, _HEADER.size)
+    size = len(buffer) - _HEADER.size
+    if size > MAX_FRAME:
+        raise ValueError(f"names, shapes and metadata take {size} bytes, past the limit of {MAX_FRAME}")
+    buffer[: _HEADER.size] = _header(memoryview(buffer)[_HEADER.size :])
+    return buffer
+
+
+_encoder = msgspec.msgpack.Encoder()
+
+
+class Frames:
+    """Cuts a byte stream into frame bodies. Memory grows with the bytes received, not with a claimed length."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[bytearray]:
+        self._buffer += data
+        while len(self._buffer) >= _LENGTH.size:
+            (size,) = _LENGTH.unpack_from(self._buffer)
+            if size > MAX_FRAME:
+                raise ProtocolError(f"it announced a frame of {size} bytes, past the limit of {MAX_FRAME}")
+            if len(self._buffer) < _HEADER.size:
+                return
+            _, of_length, of_body = _HEADER.unpack_from(self._buffer)
+            _verify(self._buffer[: _LENGTH.size], of_length)
+            if len(self._buffer) < _HEADER.size + size:
+                return
+            body = self._buffer[_HEADER.size : _HEADER.size + size]
+            del self._buffer[: _HEADER.size + size]
+            _verify(body, of_body)
+            if size:
+                yield body
+
+
+def _verify(data: bytearray, checksum: int) -> None:
+    if zlib.crc32(data) != checksum:
+        raise ProtocolError("the checksum of a control message is wrong: it was damaged")

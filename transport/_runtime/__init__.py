@@ -1,0 +1,59 @@
+"""What every link runs on: the I/O thread, workers, memory, copies, CUDA and the flight recorder."""
+
+from .copies import Copies, Ready
+from .errors import (
+    AuthError,
+    BackendUnavailable,
+    Closed,
+    EndOfStream,
+    NobodyListens,
+    PeerLost,
+    ProtocolError,
+    TransportError,
+)
+from .io_thread import IoThread, Undo, current, finished
+from .memory import CPU, Buffer, empty, host_view, map_fd, memfd, move, offsets
+from .tasks import Lock, Signal, Tasks, in_thread, within
+from .tensors import DTYPE_NAMES, DTYPES, as_tensor, bits, flat_range, is_lazy, repeats_elements, typed
+
+__all__ = [
+    "CPU",
+    "DTYPES",
+    "DTYPE_NAMES",
+    "AuthError",
+    "BackendUnavailable",
+    "Buffer",
+    "Closed",
+    "Copies",
+    "EndOfStream",
+    "IoThread",
+    "Lock",
+    "NobodyListens",
+    "PeerLost",
+    "ProtocolError",
+    "Ready",
+    "Signal",
+    "Tasks",
+    "TransportError",
+    "Undo",
+    "as_tensor",
+    "bits",
+    "cuda",
+    "current",
+    "empty",
+    "finished",
+    "flat_range",
+    "host_view",
+    "in_thread",
+    "is_lazy",
+    "map_fd",
+    "memfd",
+    "move",
+    "msgpack",
+    "offsets",
+    "recorder",
+    "recording",
+    "repeats_elements",
+    "typed",
+    "within",
+]

@@ -1,0 +1,89 @@
+"""Local copies between tensors: exact, batched, and ordered against the caller's CUDA stream."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+
+import torch
+
+from .cuda import Pair, pieces, streams
+from .tensors import bits, is_lazy
+
+_COPIED_BITWISE_ON_CPU = {torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64}
+
+
+class Copies:
+    """Pairs of (destination, source), prepared once and run any number of times. A pair of two dtypes casts.
+
+    Plain copies within a GPU take one launch in all, whatever their strides. Casts are always torch's own.
+    """
+
+    def __init__(self, pairs: Iterable[Pair]) -> None:
+        self._gpus: set[int] = set()
+        plain: dict[int, list[Pair]] = defaultdict(list)
+        self._lazy: list[Pair] = []  # torch takes no list with a pending conjugation or negation to write to
+        # torch fuses a list into a few launches only if all of its pairs are alike.
+        self._alike: dict[Hashable, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+        for destination, source in pairs:
+            to, of = streams.gpu(destination.device), streams.gpu(source.device)
+            if to is None and of is None and destination.dtype in _COPIED_BITWISE_ON_CPU:
+                self._add(None, destination, source)  # spares a publisher two views of every tensor
+                continue
+            exact = destination.dtype == source.dtype and not (is_lazy(destination) or is_lazy(source))
+            if exact:
+                destination, source = bits(destination), bits(source)
+            if to is None and of is None:
+                self._add(None, destination, source)
+            elif destination.numel():
+                self._gpus.update(index for index in (to, of) if index is not None)
+                if exact and to is not None and to == of and destination.shape == source.shape:
+                    plain[to].append((destination, source))
+                else:
+                    self._add_on_gpu(destination, source)
+        self._pieces: dict[int, pieces.Pieces] = {}
+        for index, group in plain.items():
+            if len(group) > 1 and (kernel := pieces.kernel(group[0][0].device, index)):
+                self._pieces[index] = pieces.Pieces(group, index, kernel)
+            else:
+                for pair in group:
+                    self._add_on_gpu(*pair)
+
+    def run(self) -> None:
+        """Copy, and return when every byte has landed."""
+        # Inference mode may write to parameters and to tensors that were made in it.
+        with torch.inference_mode(), contextlib.ExitStack() as stack:
+            for index in sorted(self._gpus):
+                stream = stack.enter_context(streams.side(index))
+                if index in self._pieces:
+                    self._pieces[index].launch(stream)
+            for kind, (destinations, sources) in self._alike.items():
+                # A strided host destination is filled from a temporary, which must have landed by then.
+                queued = kind is not None and (destinations[0].is_cuda or destinations[0].is_contiguous())
+                torch._foreach_copy_(destinations, sources, non_blocking=queued)
+            for destination, source in self._lazy:
+                destination.copy_(source)
+
+    def _add_on_gpu(self, destination: torch.Tensor, source: torch.Tensor) -> None:
+        kind = tuple((t.device, t.dtype, t.is_contiguous(), is_lazy(t)) for t in (destination, source))
+        self._add(kind, destination, source)
+
+    def _add(self, kind: Hashable, destination: torch.Tensor, source: torch.Tensor) -> None:
+        if is_lazy(destination):
+            self._lazy.append((destination, source))
+            return
+        destinations, sources = self._alike.setdefault(kind, ([], []))
+        destinations.append(destination)
+        sources.append(source)
+
+
+class Ready:
+    """Made on the caller's thread: marks the work that its CUDA streams have queued for these tensors."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        gpus = map(streams.gpu, {tensor.device for tensor in tensors})
+        self._marks = [streams.Mark(index) for index in gpus if index is not None]
+
+    def wait(self) -> None:
+        """Block a worker until that work is done."""
+        for mark in self._marks:
+            mark.wait()

@@ -1,0 +1,250 @@
+"""The thread that runs all I/O, and the two ways into it: `call` (asyncio or trio) and `call_blocking`.
+
+Training and decoding block the caller's loop for seconds, so heartbeats and transfers cannot live on it.
+One engine serves the whole process. It starts with its first user and stops with its last.
+"""
+
+import asyncio
+import atexit
+import contextlib
+import contextvars
+import functools
+import os
+import queue
+import signal
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future, InvalidStateError
+from typing import Any, ClassVar, Generic, TypeVar
+
+import anyio
+import anyio.lowlevel
+
+from .recorder import Dumper
+from .workers import Workers
+
+T = TypeVar("T")
+Undo = Callable[[T], Awaitable[None]]
+_local = threading.local()
+_EXIT_SECONDS = 5.0
+
+
+def current() -> "IoThread":
+    """The engine whose thread this is."""
+    engine: IoThread = _local.engine
+    return engine
+
+
+class IoThread:
+    _lock: ClassVar = threading.Lock()
+    _shared: "ClassVar[IoThread | None]" = None
+
+    def __init__(self) -> None:
+        self.workers = Workers()
+        self.dumper = Dumper()
+        self._pid = os.getpid()
+        self._users = 0
+        self._loop = asyncio.SelectorEventLoop()
+        self._stopping = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._calls: set[Future[Any]] = set()
+        self._thread = threading.Thread(target=self._run, name="rl-bridge-io", daemon=True)
+        self._thread.start()
+
+    @classmethod
+    def acquire(cls) -> "IoThread":
+        with cls._lock:
+            if cls._shared is None:
+                cls._shared = cls()
+            cls._shared._users += 1
+            return cls._shared
+
+    def release(self) -> None:
+        if self._pid != os.getpid():
+            return
+        with self._lock:
+            self._users -= 1
+            if self._users:
+                return
+            if IoThread._shared is self:
+                IoThread._shared = None
+        self._stop(None)
+
+    def _stop(self, patience: float | None) -> None:
+        self.soon(self._stopping.set)
+        self._thread.join(patience)
+        self.workers.close()
+        self.dumper.close()
+
+    @classmethod
+    def _at_exit(cls) -> None:
+        """Stop what was left open: a daemon thread that is inside torch at the very end aborts the process."""
+        engine, cls._shared = cls._shared, None
+        if engine:
+            engine._stop(_EXIT_SECONDS)
+
+    @classmethod
+    def _after_fork(cls) -> None:
+        cls._lock, cls._shared = threading.Lock(), None  # threads do not survive a fork
+
+    def soon(self, function: Callable[..., object], *args: object) -> None:
+        """Run a plain function on the engine. From any thread."""
+        with contextlib.suppress(RuntimeError):  # the engine has stopped, and with it all that it served
+            self._loop.call_soon_threadsafe(function, *args, context=contextvars.Context())
+
+    def spawn(self, function: Callable[[], Awaitable[None]]) -> None:
+        """Start a task. From the engine's thread."""
+
+        async def run() -> None:
+            await function()
+
+        task = self._loop.create_task(run())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def call(
+        self, function: Callable[[], Awaitable[T]], *, undo: Undo[T] | None = None, shield: bool = False
+    ) -> T:
+        """Run `function` on the engine. When a cancellation is raised here, the function has ended.
+
+        `undo` takes back a result that was ready just as the caller gave up.
+        """
+        if not shield:
+            await anyio.lowlevel.checkpoint_if_cancelled()
+        call = _Call(self, function, undo)
+        try:
+            with anyio.CancelScope(shield=True) if shield else contextlib.nullcontext():
+                await finished(call.future)
+        except BaseException:
+            ended: Future[Any] = call.future if shield else call.withdraw()
+            try:
+                with anyio.CancelScope(shield=True):
+                    await finished(ended)
+            finally:
+                ended.exception()  # asyncio's own cancellation goes through shields
+            raise
+        return call.result()
+
+    def call_blocking(
+        self, function: Callable[[], Awaitable[T]], *, undo: Undo[T] | None = None, shield: bool = False
+    ) -> T:
+        """`call` for plain threads, where Ctrl-C is the cancellation."""
+        news: queue.SimpleQueue[bool] = queue.SimpleQueue()  # True for Ctrl-C, and False for the call's end
+        with _ctrl_c_held(news):
+            call = _Call(self, function, undo)
+            call.future.add_done_callback(lambda _: news.put(False))
+            try:
+                if news.get():
+                    raise KeyboardInterrupt
+            except BaseException:
+                (call.future if shield else call.withdraw()).exception()
+                raise
+        if not news.empty():
+            raise KeyboardInterrupt
+        return call.result()
+
+    def _run(self) -> None:
+        _local.engine, _local.loop = self, self._loop
+        with contextlib.suppress(ImportError):
+            import sniffio
+
+            # Where it is installed anyio asks it, and it would not see the loop from a plain callback.
+            sniffio.thread_local.name = "asyncio"
+        try:
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                runner.run(self._stopping.wait())
+        finally:
+            for future in list(self._calls):  # made by another thread while the engine was stopping
+                _refuse(future)
+
+
+atexit.register(IoThread._at_exit)
+os.register_at_fork(after_in_child=IoThread._after_fork)
+
+
+@contextlib.contextmanager
+def _ctrl_c_held(news: "queue.SimpleQueue[bool]") -> Iterator[None]:
+    """Raised at just any line, it could leave a call running unseen, or a future's lock held for good."""
+    main = threading.current_thread() is threading.main_thread()
+    if not (main and signal.getsignal(signal.SIGINT) is signal.default_int_handler):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *_: news.put(True))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _refuse(future: Future[Any]) -> None:
+    with contextlib.suppress(InvalidStateError):
+        future.set_exception(
+            RuntimeError("this object is closed, or belongs to the process that this one was forked from")
+        )
+
+
+class _Call(Generic[T]):
+    def __init__(self, engine: IoThread, function: Callable[[], Awaitable[T]], undo: Undo[T] | None) -> None:
+        self.future: Future[T] = Future()
+        self._engine, self._function, self._undo = engine, function, undo
+        self._scope: anyio.CancelScope | None = None
+        engine._calls.add(self.future)  # before the check, so that a stopping engine sees one or the other
+        self.future.add_done_callback(engine._calls.discard)
+        if engine._pid != os.getpid() or engine._stopping.is_set():
+            _refuse(self.future)
+        else:
+            engine.soon(engine.spawn, self._run)
+
+    def result(self) -> T:
+        try:
+            return self.future.result()
+        finally:
+            del self.future  # an error's traceback leads back here, and holds the caller's frames
+
+    def withdraw(self) -> Future[None]:
+        return _Call(self._engine, self._withdraw, None).future
+
+    async def _run(self) -> None:
+        try:
+            with anyio.CancelScope() as self._scope:
+                self.future.set_result(await self._function())
+                return
+            self.future.set_exception(InterruptedError("the call was withdrawn"))
+        except asyncio.CancelledError:  # the engine is stopping, which is not the caller's cancellation
+            _refuse(self.future)
+        except BaseException as error:
+            self.future.set_exception(error)
+
+    async def _withdraw(self) -> None:
+        if self._scope:  # always: tasks start in the order of their calls
+            self._scope.cancel()
+        await finished(self.future)
+        if self._undo and not self.future.exception():
+            await self._undo(self.future.result())
+
+
+async def finished(future: Future[Any]) -> None:
+    """Wait, on asyncio or trio, for a future that another thread completes."""
+    if future.done():
+        return
+    # anyio's own way in would block the other thread until this loop runs.
+    token: Any = getattr(_local, "loop", None) or anyio.lowlevel.current_token().native_token
+    waiter: Awaitable[None]
+    if isinstance(token, asyncio.AbstractEventLoop):
+        waiter = token.create_future()
+        schedule = functools.partial(token.call_soon_threadsafe, wake, waiter)
+    else:
+        event = anyio.Event()
+        waiter, schedule = event.wait(), functools.partial(token.run_sync_soon, event.set)
+
+    def done(_: object) -> None:
+        with contextlib.suppress(RuntimeError):  # the waiting loop has ended
+            schedule()
+
+    future.add_done_callback(done)
+    await waiter
+
+
+def wake(waiter: "asyncio.Future[None]") -> None:
+    if not waiter.done():
+        waiter.set_result(None)

@@ -1,0 +1,129 @@
+"""Long-lived byte buffers, and raw access to host memory."""
+
+import ctypes
+import fcntl
+import logging
+import mmap
+import os
+import secrets
+import weakref
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+
+from .cuda import ipc, streams
+from .errors import BackendUnavailable
+
+log = logging.getLogger("transport")
+CPU = torch.device("cpu")
+_HUGE_PAGE = 2 << 20
+_MADV_POPULATE_READ, _POPULATED_AT_ONCE = 22, 8 << 20
+_Anywhere = ctypes.c_char * (1 << 46)  # one array type for every size: making a type costs microseconds
+_COPY = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+_libc = ctypes.CDLL(None)
+_memmove_holding_gil = ctypes.PYFUNCTYPE(*_COPY)(("memmove", _libc))
+
+
+class Buffer:
+    """Bytes that are reused for many transfers.
+
+    Other processes on this host can map a `shared` one: by `fd` on the host, and by `allocation` on a GPU.
+    A `pinned` one on the host is page-locked if this process uses a GPU.
+    """
+
+    def __init__(
+        self, nbytes: int, device: torch.device = CPU, *, shared: bool = False, pinned: bool = False
+    ) -> None:
+        self.id = secrets.randbits(63)
+        self.fd: int | None = None
+        self.allocation: ipc.Allocation | None = None
+        nbytes, index = max(nbytes, 1), streams.gpu(device)
+        locker = streams.in_use() if pinned and index is None else None
+        tensor = self._shared(nbytes, index) if shared else None
+        if tensor is None:
+            tensor = empty((nbytes,), torch.uint8, device) if locker is None else _whole_pages(nbytes)
+        self.tensor: torch.Tensor = tensor
+        if locker is not None:
+            streams.pin(tensor, self, locker)
+
+    def _shared(self, nbytes: int, index: int | None) -> torch.Tensor | None:
+        try:
+            if index is not None:
+                self.allocation = ipc.Allocation(nbytes, index)
+                return self.allocation.view()
+            fd = memfd(nbytes)
+            weakref.finalize(self, os.close, fd)
+            tensor = map_fd(fd, writable=True, populate=True)
+        except (OSError, BackendUnavailable) as error:
+            log.info("shared memory is refused (%s), so readers on this host get a copy", error)
+            return None
+        self.fd = fd
+        return tensor
+
+
+def _whole_pages(nbytes: int) -> torch.Tensor:
+    """CUDA refuses copies from memory that is locked in part, as a neighbour on the same page would be."""
+    return torch.frombuffer(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
+
+
+def memfd(nbytes: int) -> int:
+    """Anonymous shared memory: it has no name to leave behind, and /dev/shm's size does not limit it."""
+    if not hasattr(os, "memfd_create"):
+        raise OSError("this system has no memfd_create")
+    fd = os.memfd_create("rl-bridge", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.ftruncate(fd, nbytes)
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)  # no SIGBUS for readers
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
+
+
+def map_fd(fd: int, *, writable: bool, populate: bool = False) -> torch.Tensor:
+    """The whole file as bytes. The mapping lasts as long as any view of the tensor."""
+    mapping = mmap.mmap(fd, 0, prot=mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0))
+    mapping.madvise(mmap.MADV_DONTFORK)  # data-loader workers would keep it alive
+    # torch has no read-only tensors and warns about read-only buffers, so hand it the bare address.
+    array = _Anywhere.from_address(address := np.frombuffer(mapping, np.uint8).ctypes.data)
+    # MAP_POPULATE would stop the whole process, heartbeats too, for as long as a large model takes.
+    for start in range(0, len(mapping) if populate else 0, _POPULATED_AT_ONCE):
+        size = ctypes.c_size_t(min(_POPULATED_AT_ONCE, len(mapping) - start))
+        if _libc.madvise(ctypes.c_void_p(address + start), size, _MADV_POPULATE_READ):
+            break  # before Linux 5.14, pages come when they are first touched
+    array.mapping = mapping  # type: ignore[attr-defined]
+    return torch.frombuffer(array, dtype=torch.uint8, count=len(mapping))
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """`torch.empty`, on huge pages where it is large: first touching small ones is slower than a network."""
+    if (index := streams.gpu(device)) is not None:
+        return streams.empty(shape, dtype, index)
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
+        skip = -tensor.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
+        _libc.madvise(start, size, mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+def host_view(address: int, nbytes: int) -> memoryview:
+    """The caller keeps the memory alive."""
+    return memoryview(_Anywhere.from_address(address)).cast("B")[:nbytes]
+
+
+def move(destination: int, source: int, nbytes: int) -> None:
+    # Getting the GIL back can take longer than a small copy.
+    (ctypes.memmove if nbytes > 1 << 17 else _memmove_holding_gil)(destination, source, nbytes)
+
+
+def offsets(sizes: Iterable[tuple[int, int]]) -> tuple[list[int], int]:
+    """Where each (byte count, element size) starts in a payload, and where the payload ends."""
+    starts, end = [], 0
+    for nbytes, itemsize in sizes:
+        if nbytes:
+            end += -end % itemsize
+        starts.append(end)
+        end += nbytes
+    return starts, end
