@@ -14,7 +14,7 @@ from .._runtime import AuthError, ProtocolError
 
 T = TypeVar("T")
 MAGIC = b"RLBR"
-VERSION = 1
+VERSION = 2
 MAX_FRAME = 64 << 20
 NONCE = 32
 TLS_HELLO = b"\x16"  # the first byte from a dialer with TLS

@@ -11,6 +11,7 @@ from .errors import (
     ProtocolError,
     TransportError,
 )
+from .faults import fault_point, inject
 from .io_thread import IoThread, Undo, current, finished
 from .memory import CPU, Buffer, empty, host_view, map_fd, memfd, move, offsets
 from .tasks import Lock, Signal, Tasks, in_thread, within
@@ -41,10 +42,12 @@ __all__ = [
     "cuda",
     "current",
     "empty",
+    "fault_point",
     "finished",
     "flat_range",
     "host_view",
     "in_thread",
+    "inject",
     "is_lazy",
     "map_fd",
     "memfd",
