@@ -48,13 +48,13 @@ def test_another_version_is_named_by_both_ends():
     prefix = b"RLBR" + struct.pack("!H", 999)
     for handshake in (wire.dial(Service.CHANNEL, b""), wire.answer(OFFERED, b"")):
         said, end = feed(handshake, prefix)
-        assert said.startswith(b"RLBR\0\1")
-        assert "version 999 and this process version 1" in str(end)
+        assert said.startswith(b"RLBR\0\2")
+        assert "version 999 and this process version 2" in str(end)
 
 
 @given(st.binary(max_size=200), st.booleans())
 def test_random_bytes_are_never_admitted(data, prefixed):
-    _, end = feed(wire.answer(OFFERED, b""), b"RLBR\0\1" * prefixed + data)
+    _, end = feed(wire.answer(OFFERED, b""), b"RLBR\0\2" * prefixed + data)
     assert end is None or isinstance(end, AuthError | ProtocolError)
 
 
