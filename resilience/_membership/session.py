@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import time
 from collections.abc import Callable, Iterable
 
 import anyio
@@ -13,10 +14,11 @@ from transport._runtime import Signal, Tasks
 from . import store as _store
 from . import transactions
 from .roster import SILENT, Roster
-from .store import QUIET, Record, Store, Txn
+from .store import QUIET, Record, Store, StoreFull, Txn
 
 log = logging.getLogger("resilience")
 _RETRY, _LONGEST_RETRY = 0.05, 0.5
+_STEADY = 1.0  # seconds that a connection must last for the next retry to be quick
 _BATCH = 64  # writes in one transaction
 
 
@@ -120,7 +122,7 @@ class Session:
         """Called when a connection has ended."""
 
     async def _run(self) -> None:
-        delay, opened = _RETRY, False
+        delay, opened = _RETRY / 5, False
         while True:
             try:
                 store = await _store.connect(self.url, self.token, self.lease)
@@ -128,9 +130,9 @@ class Session:
                 if not (opened or isinstance(error, PeerLost)):
                     raise
                 self.outage = str(error)
-                await anyio.sleep(delay)
-                delay = min(2 * delay, self.lease / 8, _LONGEST_RETRY)
+                delay = await self._back_off(delay)
                 continue
+            since = time.monotonic()
             try:
                 roster = Roster()
                 # Those who are still there take themselves off this list, and the others keep their names.
@@ -140,19 +142,27 @@ class Session:
                 await self.enter(store, roster)
                 self.roster, self.store = roster, store
                 self.heard(None)
-                delay, opened = _RETRY, True
+                opened = True
                 while not self.doubtful():
                     if not store.backlog:  # so a process that falls behind has less to do, not more
                         self.notify()
                     roster.apply(changes := await store.changes())
                     self.heard(None if changes.reset else changes.records)
             except PeerLost as error:
+                if isinstance(error, StoreFull) and not opened:
+                    raise
+                if str(error) != self.outage or time.monotonic() - since > _STEADY:
+                    log.warning("%s; going on without it until it is back", error)
                 self.outage = str(error)
                 self.lost_store(error)
-                log.warning("%s; going on without it until it is back", error)
             finally:
                 self.store = None
                 self.changed.notify()
                 with anyio.CancelScope(shield=True):
                     await store.aclose()
-            await anyio.sleep(_RETRY / 5)
+            # A store that takes connections and then refuses writes is retried like one that is down.
+            delay = await self._back_off(_RETRY / 5 if time.monotonic() - since > _STEADY else delay)
+
+    async def _back_off(self, delay: float) -> float:
+        await anyio.sleep(delay)
+        return min(2 * delay, self.lease / 8, _LONGEST_RETRY)

@@ -3,18 +3,19 @@
 import contextlib
 import functools
 import http.server
-import sys
 import threading
 import time
+import urllib.request
 
 import anyio
 import psutil
 import pytest
+import torch
 
 from resilience._membership.store import check_url, connect
 from resilience._membership.store.base import Put, Txn
 from resilience._membership.store.etcd.gateway import Gateway
-from rl_bridge.blocking import Coordinator
+from rl_bridge.blocking import Coordinator, Publisher, Subscriber
 from tests.etcd import Certificates, Etcd, free_ports
 from transport import AuthError, PeerLost, ProtocolError
 from transport._runtime.io_thread import IoThread
@@ -295,14 +296,26 @@ def test_another_web_server_is_not_taken_for_etcd():
             pass
 
 
-def without_the_extra(parent):
-    for name in [name for name in sys.modules if name.startswith("resilience._membership.store.etcd.")]:
-        del sys.modules[name]
-    sys.modules["h11"] = None
-    with Coordinator():
-        Coordinator("etcd://127.0.0.1:1/job")
+def test_a_full_etcd_is_named_and_retried_slowly(caplog):
+    def alarm(action):
+        node.call("maintenance/alarm", {"action": action, "memberID": member, "alarm": "NOSPACE"})
 
+    def requests():
+        with urllib.request.urlopen(f"http://{node.address}/metrics") as page:
+            lines = page.read().decode().splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith("grpc_server_started_total"))
 
-def test_only_etcd_needs_the_extra(spawn):
-    with pytest.raises(ImportError, match=r"rl-bridge\[etcd\]"):
-        spawn(without_the_extra).recv()
+    with Etcd() as etcd, Publisher(etcd.url(), linger=0) as publisher:
+        (node,), weights = etcd.nodes, {"w": torch.ones(4)}
+        member = node.wait()["header"]["member_id"]
+        alarm("ACTIVATE")
+        with pytest.raises(PeerLost, match="alarm disarm"), Publisher(etcd.url("another")):
+            pass
+        before, update = requests(), publisher.publish(weights, 1)
+        time.sleep(2)
+        assert requests() - before < 150
+        assert 1 <= caplog.text.count("alarm disarm") <= 2
+        alarm("DEACTIVATE")
+        with Subscriber(etcd.url(), mine := {"w": torch.zeros(4)}) as subscriber:
+            assert subscriber.sync(timeout=30) == update.version
+        assert torch.equal(mine["w"], weights["w"])

@@ -171,7 +171,7 @@ async def test_tiny_messages_that_nobody_asked_for_count_as_the_memory_that_they
 def _openings(env):
     """The starts of handshakes that go no further."""
     if "RL_BRIDGE_TLS_CA" not in env:
-        return [b"", b"RL", b"RLBR\0\1\1" + bytes(32)]
+        return [b"", b"RL", b"RLBR\0\2\1" + bytes(32)]
     hello = ssl.MemoryBIO()
     with contextlib.suppress(ssl.SSLWantReadError):
         ssl.create_default_context().wrap_bio(ssl.MemoryBIO(), hello, server_hostname="x").do_handshake()
@@ -242,6 +242,7 @@ async def test_an_answer_from_etcd_that_never_ends(monkeypatch):
         client = gateway.Gateway(f"127.0.0.1:{server.extra(anyio.abc.SocketAttribute.local_port)}", None)
         with pytest.raises(transport.ProtocolError, match=f"over {4 * MIB} bytes"):
             await client.call("kv/range", {}, dict)
+        await client.aclose()
         tasks.cancel_scope.cancel()
 
 

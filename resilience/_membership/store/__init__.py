@@ -5,7 +5,7 @@ import importlib
 from transport import AuthError
 from transport._link import parse
 
-from .base import QUIET, Changes, Put, Record, Store, Txn
+from .base import QUIET, Changes, Put, Record, Store, StoreFull, Txn
 from .embedded import EmbeddedStore, StoreServer
 from .etcd import SCHEME as ETCD
 from .etcd import locate
@@ -17,6 +17,7 @@ __all__ = [
     "Put",
     "Record",
     "Store",
+    "StoreFull",
     "StoreServer",
     "Txn",
     "check_url",
@@ -35,10 +36,7 @@ def is_etcd(url: object) -> bool:
 def check_url(url: str) -> None:
     if is_etcd(url):
         locate(url)
-        try:
-            importlib.import_module(".etcd.store", __name__)  # here, so that it never stalls the engine
-        except ModuleNotFoundError as error:
-            raise ImportError(f"{ETCD} needs {error.name}: pip install 'rl-bridge[etcd]'") from None
+        importlib.import_module(".etcd.store", __name__)  # here, so that it never stalls the I/O thread
         return
     try:
         parse(url.removeprefix(SCHEME))

@@ -4,8 +4,14 @@ import abc
 
 import msgspec
 
+from transport import PeerLost
+
 QUIET = "+"
 """Keys that start with this reach only those who ask for them. All other keys start with a letter or a digit."""
+
+
+class StoreFull(PeerLost):
+    """The store takes no writes until its operator makes room."""
 
 
 class Record(msgspec.Struct, frozen=True, array_like=True, gc=False):

@@ -1,4 +1,4 @@
-"""etcd as the store. Only `url` may be imported without the `etcd` extra."""
+"""etcd as the store, through the JSON form of its v3 API."""
 
 from .store import EtcdStore
 from .url import SCHEME, locate

@@ -8,23 +8,21 @@ import ssl
 from collections.abc import AsyncGenerator
 from typing import Any, TypeVar
 
-import anyio
-import h11
+import httpx
 import msgspec
-from anyio.abc import ByteStream, SocketStream
-from anyio.streams.tls import TLSStream
 
 from transport import AuthError, PeerLost, ProtocolError, TransportError
-from transport._link import sockets
+
+from ..base import StoreFull
 
 T = TypeVar("T")
 _MAX_MESSAGE = 256 << 20
-_MAX_IDLE = 2
-_INVALID, _NOT_FOUND, _DENIED, _UNAUTHENTICATED = 3, 5, 7, 16  # gRPC's status codes
+_HEADERS = {"Grpc-Metadata-Hasleader": "true"}  # a node without a quorum refuses, and ends its watches
+_INVALID, _NOT_FOUND, _DENIED, _EXHAUSTED, _UNAUTHENTICATED = 3, 5, 7, 8, 16  # gRPC's status codes
 
 
 class NoSuchLease(TransportError):
-    pass
+    """The lease has ended, or etcd never granted it."""
 
 
 class _Status(msgspec.Struct):
@@ -41,12 +39,16 @@ class _Envelope(_Status):
 
 
 class Gateway:
+    """One node's HTTP endpoint, with its failures as this library's errors."""
+
     def __init__(self, address: str, tls: ssl.SSLContext | None) -> None:
         self.name = f"etcd at {address}"
         self.local_host = ""
-        self._address, self._tls = address, tls
-        self._idle: list[tuple[ByteStream, h11.Connection]] = []
-        self._closed = False
+        self._url, self._tls = f"{'https' if tls else 'http'}://{address}/v3/", tls
+        # Not a client, which would log every request and follow the environment's proxies.
+        self._http = httpx.AsyncHTTPTransport(
+            verify=tls or False, limits=httpx.Limits(max_keepalive_connections=4)
+        )
 
     async def call(self, path: str, request: dict[str, Any], kind: type[T]) -> T:
         answers = [answer async for answer in self.stream(path, request, kind)]
@@ -55,78 +57,47 @@ class Gateway:
         return answers[0]
 
     async def stream(self, path: str, request: dict[str, Any], kind: type[T]) -> AsyncGenerator[T, None]:
-        stream = None
+        post = httpx.Request("POST", self._url + path, headers=_HEADERS, content=msgspec.json.encode(request))
         try:
-            stream, http = self._idle.pop() if self._idle else await self._dial()
-            await stream.send(self._request(http, path, msgspec.json.encode(request)))
-            status, pending = 0, bytearray()
-            while not isinstance(event := http.next_event(), h11.EndOfMessage):
-                if event is h11.NEED_DATA:
-                    http.receive_data(await stream.receive())
-                elif isinstance(event, h11.Response):
-                    status = event.status_code
-                elif isinstance(event, h11.Data):
-                    pending += event.data
+            async with contextlib.aclosing(await self._http.handle_async_request(post)) as response:
+                self.local_host = (
+                    self.local_host or response.extensions["network_stream"].get_extra_info("client_addr")[0]
+                )
+                pending = bytearray()
+                async for data in response.aiter_raw():
+                    pending += data
                     if len(pending) > _MAX_MESSAGE:
                         raise ProtocolError(f"{self.name} sent a message of over {_MAX_MESSAGE} bytes")
-                    if b"\n" in event.data:
+                    if b"\n" in data:
                         *lines, pending = pending.split(b"\n")
                         for line in filter(None, lines):
-                            yield self._decode(status, line, kind)
-            if pending or status != 200:
-                yield self._decode(status, pending, kind)
-            if http.their_state is h11.DONE and len(self._idle) < _MAX_IDLE and not self._closed:
-                http.start_next_cycle()
-                self._idle.append((stream, http))
-                stream = None
-        except ssl.SSLError as error:
-            if isinstance(error, ssl.SSLEOFError | ssl.SSLZeroReturnError | ssl.SSLSyscallError):
-                raise PeerLost(f"lost {self.name}: {error}") from None
-            raise AuthError(f"TLS with {self.name} failed: {error}; check ca=, cert= and key=") from None
-        except OSError as error:
-            raise PeerLost(f"cannot reach {self.name}: {error.strerror or error}") from None
-        except (anyio.EndOfStream, anyio.BrokenResourceError):
-            hint = "" if self._idle or not stream or http.their_http_version else self._hint()
-            raise PeerLost(f"lost {self.name}: its connection closed{hint}") from None
-        except h11.ProtocolError as error:
-            raise PeerLost(f"{self.name} did not answer in HTTP: {error}{self._hint()}") from None
-        finally:
-            if stream:
-                await anyio.aclose_forcefully(stream)
+                            yield self._decode(response.status_code, line, kind)
+                if pending or response.status_code != 200:
+                    yield self._decode(response.status_code, pending, kind)
+        except (httpx.TransportError, ssl.SSLError) as error:
+            raise self._failure(error) from None
 
     async def aclose(self) -> None:
-        self._closed = True
-        while self._idle:
-            await anyio.aclose_forcefully(self._idle.pop()[0])
+        await self._http.aclose()
+
+    def _failure(self, error: BaseException) -> TransportError:
+        cause = error
+        while not isinstance(cause, ssl.SSLError) and (inner := cause.__cause__ or cause.__context__):
+            cause = inner
+        if type(cause) in (
+            ssl.SSLError,
+            ssl.SSLCertVerificationError,
+        ):  # its other subclasses are a lost connection
+            return AuthError(f"TLS with {self.name} failed: {cause}; check ca=, cert= and key=")
+        if isinstance(error, httpx.ConnectError):
+            return PeerLost(f"cannot reach {self.name}: {cause}")
+        return PeerLost(
+            f"lost {self.name}: {str(error) or 'its connection closed'}{'' if self.local_host else self._hint()}"
+        )
 
     def _hint(self) -> str:
         remedy = "wants a client certificate, add cert= and key=" if self._tls else "uses TLS, add ?ca=FILE"
         return f" (if it {remedy})"
-
-    async def _dial(self) -> tuple[ByteStream, h11.Connection]:
-        host, port = sockets.parse(self._address)
-        sock = await sockets._connect(host, port)
-        self.local_host = sock.getsockname()[0]
-        async with contextlib.AsyncExitStack() as cleanup:
-            cleanup.callback(sock.close)
-            stream: ByteStream = await SocketStream.from_socket(sock)
-            cleanup.pop_all()
-            cleanup.push_async_callback(anyio.aclose_forcefully, stream)
-            if self._tls:
-                stream = await TLSStream.wrap(
-                    stream, hostname=host, ssl_context=self._tls, standard_compatible=False
-                )
-            cleanup.pop_all()
-        return stream, h11.Connection(h11.CLIENT)
-
-    def _request(self, http: h11.Connection, path: str, body: bytes) -> bytes:
-        headers = [
-            ("Host", self._address),
-            ("Content-Length", str(len(body))),
-            ("Grpc-Metadata-Hasleader", "true"),  # a node without a quorum refuses, and ends its watches
-        ]
-        head = h11.Request(method="POST", target=f"/v3/{path}", headers=headers)
-        return b"".join(http.send(event) or b"" for event in (head, h11.Data(body), h11.EndOfMessage()))
 
     def _decode(self, status: int, line: bytearray, kind: type[T]) -> T:
         with contextlib.suppress(msgspec.MsgspecError):
@@ -145,6 +116,11 @@ class Gateway:
     def _refusal(self, code: int, message: str) -> TransportError:
         if code == _NOT_FOUND and "lease" in message:
             return NoSuchLease(message)
+        if code == _EXHAUSTED and "space" in message:
+            return StoreFull(
+                f"{self.name} is full ({message}): run `etcdctl compact`, `etcdctl defrag` and `etcdctl alarm disarm`, "
+                "and start it with --auto-compaction-retention"
+            )
         if code in (_DENIED, _UNAUTHENTICATED) or "user name" in message:
             return AuthError(f"{self.name} refused: {message}; etcd's users and roles are not supported")
         return (ProtocolError if code == _INVALID else PeerLost)(f"{self.name} refused: {message}")

@@ -13,6 +13,7 @@ from collections import deque
 from dataclasses import dataclass
 
 import anyio
+import httpcore  # noqa: F401  # httpx would import it on the I/O thread
 
 from transport import ProtocolError
 
