@@ -167,8 +167,7 @@ class ReadServer:
     ) -> protocol.Referral | None:
         membership = self._serving.membership
         members = membership.roster.members
-        # Over nccl a relay could send only while its caller waits in this library.
-        if read.chain is None or self.member not in members or self.link.name == "nccl":
+        if read.chain is None or self.member not in members or not self.link.backend.background:
             return None
         stop = Stop(members[self.member], read.offer, wanted, base)
         return self._serving.chains.setdefault(found, Chain()).join(stop, read.chain, membership.me, members)

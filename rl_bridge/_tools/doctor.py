@@ -90,8 +90,9 @@ def _uses_tls(parent: Parent) -> bool:
 
 
 def _tls_note(names: Sequence[str]) -> str:
-    private = registry.candidates(None, None, encrypted=True)
-    exposed = ", ".join(name for name in names if name in registry.BUILT_IN and name not in private)
+    exposed = ", ".join(
+        name for name in names if name in registry.BUILT_IN and not registry.load(name).private
+    )
     return "TLS is on." + (f" Not encrypted, and used only where named: {exposed}" if exposed else "")
 
 

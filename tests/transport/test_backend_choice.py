@@ -41,6 +41,9 @@ class Pigeon(Backend):
         if self.sock:
             self.sock.close()
 
+class Swift(Pigeon):
+    rank = 45
+
 class Buggy(Pigeon):
     def recv(self, payload):
         raise KeyError("oops")
@@ -73,6 +76,13 @@ async def test_choice(plugin, listening, connecting, chosen):
         assert (sender.backend, receiver.backend) == (chosen, chosen)
         await sender.send({"w": full(10_001, 5)})
         assert (await receiver.recv()).tensors["w"].tolist() == [5] * 10_001
+
+
+async def test_auto_takes_a_plug_in_by_its_rank(plugin, tmp_path):
+    with (tmp_path / "pigeon_post-1.0.dist-info/entry_points.txt").open("a") as points:
+        points.write("swift = pigeon_post:Swift\n")
+    async with channel() as (sender, receiver):
+        assert (sender.backend, receiver.backend) == ("swift", "swift")
 
 
 @pytest.mark.parametrize(

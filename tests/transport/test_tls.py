@@ -203,9 +203,12 @@ def _tried(parent):
             assert torch.equal((await receiver.recv()).tensors["w"], full(MIB, 7))
         return list(dict.fromkeys(tried))
 
-    registry.AUTO = registry.AUTO[registry.AUTO.index("shm") + 1 :]  # as between two hosts
-    tried, create = [], registry.create
-    registry.create = lambda name: tried.append(name) or create(name)
+    registry.load("shm").rank = registry.load("cuda_ipc").rank = None  # as between two hosts
+    tried, logger = [], logging.getLogger("transport")
+    logger.setLevel(logging.INFO)
+    logger.addFilter(
+        lambda record: tried.extend(re.findall(r"^(?:passed over|using) (\w+)", record.getMessage()))
+    )
     return [anyio.run(through, backend) for backend in ("auto", "ucx")]
 
 

@@ -380,7 +380,7 @@ def _auto(parent, folder, port_state, system):
         (folder / "lib/ucx/libuct_ib.so.0").touch()
         spec = importlib.machinery.ModuleSpec("libucx", None, origin=str(folder / "__init__.py"))
         sys.modules["libucx"] = types.SimpleNamespace(__spec__=spec)
-    registry.AUTO = registry.AUTO[registry.AUTO.index("shm") + 1 :]
+    registry.load("shm").rank = registry.load("cuda_ipc").rank = None
     lines = []
     logger = logging.getLogger("transport")
     logger.setLevel(logging.INFO)

@@ -14,7 +14,7 @@ import torch
 
 from .._runtime import CPU, BackendUnavailable, PeerLost, Tasks, current, in_thread
 from ..backends import Attendance, Backend
-from . import registry, sockets
+from . import fallback, registry, sockets
 from .connection import LEASE, Connection, check_lease
 from .server import Server
 from .wire import Service
@@ -53,6 +53,7 @@ class Settings:
 
 class _Offer(msgspec.Struct):
     backends: registry.Choice
+    ranked: tuple[str, ...]  # what `auto` would try from this end
     ticket: bytes = b""
 
 
@@ -72,7 +73,7 @@ _Streams = queue.SimpleQueue[socket.socket]
 async def as_dialer(
     connection: Connection, settings: Settings, sending: bool, address: str
 ) -> tuple[str, Backend]:
-    connection.post(_Offer(settings.backends))
+    connection.post(ours := await _offer(connection, settings))
     theirs = await connection.receive(_offers)
 
     async def dial() -> socket.socket:
@@ -86,7 +87,7 @@ async def as_dialer(
             raise
         return sock
 
-    return await _choose(connection, settings, sending, settings.backends, theirs.backends, dial)
+    return await _choose(connection, settings, sending, ours, theirs, dial)
 
 
 async def as_listener(
@@ -95,36 +96,54 @@ async def as_listener(
     arrived: _Streams = queue.SimpleQueue()
     try:
         with server.ticket(arrived.put) as ticket:
-            connection.post(_Offer(settings.backends, ticket))
+            connection.post(ours := await _offer(connection, settings, ticket))
             theirs = await connection.receive(_offers)
-            return await _choose(connection, settings, sending, theirs.backends, settings.backends, arrived)
+            return await _choose(connection, settings, sending, theirs, ours, arrived)
     finally:
         while not arrived.empty():
             arrived.get().close()
+
+
+async def _offer(connection: Connection, settings: Settings, ticket: bytes = b"") -> _Offer:
+    # On a worker, since the first call imports the plug-ins.
+    ranked = () if settings.backends else await in_thread(lambda: registry.ranked(connection.encrypted))
+    return _Offer(settings.backends, ranked, ticket)
+
+
+def _candidates(dialer: _Offer, listener: _Offer) -> tuple[str, ...]:
+    if bool(dialer.backends) != bool(listener.backends):
+        return dialer.backends or listener.backends or ()
+    return tuple(
+        name for name in dialer.backends or dialer.ranked if name in (listener.backends or listener.ranked)
+    )
 
 
 async def _choose(
     connection: Connection,
     settings: Settings,
     sending: bool,
-    dialer: registry.Choice,
-    listener: registry.Choice,
+    dialer: _Offer,
+    listener: _Offer,
     streams: Callable[[], Awaitable[socket.socket]] | _Streams,
 ) -> tuple[str, Backend]:
-    names = registry.candidates(dialer, listener, connection.encrypted)
+    names, named = _candidates(dialer, listener), bool(dialer.backends or listener.backends)
     if not names:
         raise BackendUnavailable(
-            f"no backend in common with {connection.peer}: one side allows {dialer}, the other {listener}"
+            f"no backend in common with {connection.peer}: "
+            f"one side allows {dialer.backends}, the other {listener.backends}"
         )
-    reasons = []
+    reasons: dict[str, str] = {}
     for name in names:
-        outcome = await _Attempt(connection, settings, sending, bool(dialer or listener), streams).run(name)
+        outcome = await _Attempt(connection, settings, sending, named, streams).run(name)
         if isinstance(outcome, Backend):
             log.info("using %s with %s", name, connection.peer)
+            if not named:
+                fallback.warn_if_rdma_is_unused(connection, name, outcome, reasons)
             return name, outcome
         log.info("passed over %s with %s: %s", name, connection.peer, outcome)
-        reasons.append(f"{name}: {outcome}")
-    raise BackendUnavailable(f"no backend works with {connection.peer}. {'; '.join(reasons)}")
+        reasons[name] = outcome
+    failures = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
+    raise BackendUnavailable(f"no backend works with {connection.peer}. {failures}")
 
 
 class _Attempt:
@@ -202,7 +221,7 @@ class _Attempt:
     def _open(self, name: str) -> str | None:
         """None if this half works, and an empty reason if only the peer's half is at fault."""
         try:
-            self._backend = registry.create(name)
+            self._backend = registry.load(name)()
             self._backend.open(self)
         except Exception as error:
             if isinstance(error, _PeerFailed):

@@ -1,12 +1,16 @@
 """Backends by name, and which of them two ends will try."""
 
+import functools
+import logging
 import pkgutil
+import sys
 from collections.abc import Sequence
 from importlib import metadata
 
 from .._runtime import BackendUnavailable
 from ..backends import Backend
 
+log = logging.getLogger("transport")
 BUILT_IN = {
     "cuda_ipc": "transport.backends._cuda_ipc:CudaIpc",
     "nccl": "transport.backends._nccl:Nccl",
@@ -14,13 +18,17 @@ BUILT_IN = {
     "tcp": "transport.backends._tcp:Tcp",
     "ucx": "transport.backends._ucx:Ucx",
 }
-AUTO = ("cuda_ipc", "shm", "ucx", "tcp")  # fastest first; nccl only where it is named
-_PRIVATE = {"cuda_ipc", "shm", "tcp"}  # these follow TLS, or stay on one host
 Choice = tuple[str, ...] | None  # None is `auto`
 
 
 def known() -> dict[str, str]:
-    return {point.name: point.value for point in metadata.entry_points(group="rl_bridge.backends")} | BUILT_IN
+    return _plug_ins(tuple(sys.path)) | BUILT_IN
+
+
+@functools.lru_cache(maxsize=1)
+def _plug_ins(path: tuple[str, ...]) -> dict[str, str]:
+    """Cached for as long as `sys.path` stays the same, since it reads every installed package's metadata."""
+    return {point.name: point.value for point in metadata.entry_points(group="rl_bridge.backends")}
 
 
 def choice(backend: str | Sequence[str]) -> Choice:
@@ -38,15 +46,22 @@ def choice(backend: str | Sequence[str]) -> Choice:
     return names
 
 
-def candidates(dialer: Choice, listener: Choice, encrypted: bool = False) -> tuple[str, ...]:
-    if dialer is None or listener is None:
-        return dialer or listener or tuple(name for name in AUTO if name in _PRIVATE or not encrypted)
-    return tuple(name for name in dialer if name in listener)
-
-
-def create(name: str) -> Backend:
+def load(name: str) -> type[Backend]:
     target = BUILT_IN.get(name) or known().get(name)
     if target is None:
         raise BackendUnavailable("it is not installed")
-    backend: Backend = pkgutil.resolve_name(target)()
+    backend: type[Backend] = pkgutil.resolve_name(target)
     return backend
+
+
+def ranked(encrypted: bool = False) -> tuple[str, ...]:
+    """What `auto` would try from this end, best first."""
+    ranks = {}
+    for name in known():
+        try:
+            backend = load(name)
+            if backend.rank is not None and (backend.private or not encrypted):
+                ranks[name] = backend.rank
+        except Exception as error:  # a broken plug-in must not stop a job that does not name it
+            log.info("passed over %s: %r", name, error)
+    return tuple(sorted(ranks, key=lambda name: (-ranks[name], name)))

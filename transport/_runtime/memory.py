@@ -36,6 +36,8 @@ class Buffer:
         self, nbytes: int, device: torch.device = CPU, *, shared: bool = False, pinned: bool = False
     ) -> None:
         self.id = secrets.randbits(63)
+        self.abandoned = False
+        """Set when a read into it could not be stopped. It may change at any time, so use another."""
         self.fd: int | None = None
         self.allocation: ipc.Allocation | None = None
         nbytes, index = max(nbytes, 1), streams.gpu(device)

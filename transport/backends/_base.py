@@ -4,7 +4,7 @@ import abc
 import socket
 import threading
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import torch
 
@@ -71,6 +71,19 @@ class Backend(abc.ABC):
     credits, acknowledgements and liveness: each `send` is met by one `recv` of the same length, never 0.
     """
 
+    rank: ClassVar[int | None] = None
+    """`auto` tries higher ranks first: `tcp` has 10, RDMA 20 to 30, and shared memory 40 to 50.
+
+    None means that it is used only where it is named.
+    """
+    same_host: ClassVar[bool] = False
+    """Whether it works only between processes on one host."""
+    private: ClassVar[bool] = False
+    """Whether its bytes stay on one host or on `Setup.stream`. With TLS on, `auto` tries no other backend."""
+    background: ClassVar[bool] = True
+    """Whether it can send while its owner is not waiting in a call, as a relay must."""
+    rdma: bool = False
+    """Set by `open` if this link's bytes travel by RDMA."""
     device: torch.device = CPU
     """Where received tensors are made when the receiver names no device."""
     durable_mappings: bool = False

@@ -38,6 +38,9 @@ _hellos, _exports = msgspec.msgpack.Decoder(_Hello), msgspec.msgpack.Decoder(_Ex
 
 
 class CudaIpc(Backend):
+    rank = 50
+    same_host = private = True
+
     def __init__(self) -> None:
         self._signals: _gpu.Signals | None = None
         self._slots: tuple[torch.Tensor, ...] = ()

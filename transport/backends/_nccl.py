@@ -41,6 +41,8 @@ _hellos = msgspec.msgpack.Decoder(_Hello)
 
 
 class Nccl(Backend):
+    background = False
+
     def __init__(self) -> None:
         self._lane = Lane()
         self._joined: Owner | None = None

@@ -32,6 +32,8 @@ _WRITTEN, _READ, _OFFER, _REFUSED, _VALID = b"w", b"r", b"o", b"n", b"v"
 
 
 class Shm(Backend):
+    rank = 40
+    same_host = private = True
     durable_mappings = True
 
     def __init__(self) -> None:

@@ -22,6 +22,9 @@ _Vectored = Callable[[list[memoryview]], int]
 
 
 class Tcp(Backend):
+    rank = 10
+    private = True
+
     def __init__(self) -> None:
         self._streams: list[_Stream] = []
 

@@ -37,6 +37,8 @@ _terms = msgspec.msgpack.Decoder(_Terms)
 
 
 class Ucx(Backend):
+    rank = 20
+
     def __init__(self) -> None:
         self._side: socket.socket | None = None
         self._worker: Worker | None = None
@@ -68,6 +70,7 @@ class Ucx(Backend):
                 ) from None
             if not setup.named:
                 library.check_rdma(self._worker.info)
+                self.rdma = True
             self._reach = self.device if self._worker.cuda else CPU  # what UCX can address besides the host
             if setup.sending:
                 self._worker.connect()
