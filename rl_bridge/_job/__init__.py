@@ -1,6 +1,7 @@
 """A job as a whole: its coordinator, launching its ranks, watching it, and its metrics."""
 
 from .coordinator import Coordinator
+from .hooks import require_hooks
 from .job import Change, Changes, Job, Member, Role, describe
 from .launch import launched
 from .metrics import Metrics
@@ -21,5 +22,6 @@ __all__ = [
     "launched",
     "observing",
     "plain",
+    "require_hooks",
     "survey",
 ]

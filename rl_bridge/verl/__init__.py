@@ -1,0 +1,3 @@
+"""The verl checkpoint engine named `rl_bridge`. verl finds it by entry point. See docs/verl.md."""
+
+__all__: list[str] = []
