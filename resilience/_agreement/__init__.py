@@ -3,8 +3,10 @@
 from .availability import catalog
 from .delivery import Delivery, Groups
 from .follower import Offer
+from .handover import handed_over, must_hand_over
 from .messages import Failure, Fault, Order, Outcome, Phase, Status
 from .rank import Rank
+from .retention import Retention, replaces
 from .trainer import Counter, Published, Tally
 
 __all__ = [
@@ -19,7 +21,11 @@ __all__ = [
     "Phase",
     "Published",
     "Rank",
+    "Retention",
     "Status",
     "Tally",
     "catalog",
+    "handed_over",
+    "must_hand_over",
+    "replaces",
 ]

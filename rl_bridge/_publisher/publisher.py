@@ -201,7 +201,7 @@ class Publisher:
             return await core.publish(version, take, left, late)
 
         def late() -> str:
-            if core.stale(version):
+            if core.retention.stale(version):
                 return f"version {version} needs a new run, and the store has not said whether one has begun"
             trades = computation is not None and computation.trades
             return f"version {version} {(core.why_waiting() if trades else None) or waiting}"

@@ -11,7 +11,7 @@ from typing import Literal
 import anyio
 import anyio.lowlevel
 
-from resilience._agreement import Counter, Failure, Fault, Published, Tally
+from resilience._agreement import Counter, Failure, Fault, Published, Retention, Tally, replaces
 from resilience._layout import Layout
 from resilience._membership import TRAINER, Member, Stamp, Team, View, transactions
 from resilience._membership.store import Txn
@@ -43,11 +43,9 @@ class Publishing(Role):
         self._scans = Tasks()
         self.membership.duty = self._announce
         self._team = Team(self.membership, Published, Tally, self.react)
-        self._view: View | None = None
+        self.retention = Retention()
         self._counter: Counter | None = None
-        self._complete: Snapshot | None = None
-        self._last: int | None = None  # the next version must be above this
-        self._run = self._term = self._misses = 0
+        self._misses = 0
         self._closing = self._finished = self._stopped = False
         self._filling: list[int] = []  # the buffer that is being reused, which readers should keep mapped
         self._turn = Lock()
@@ -65,7 +63,9 @@ class Publishing(Role):
             await self._admit(version, turn)
             # The weights belong to the run as it is now, whatever happens during the copy.
             seat, tally = self._view, self._team.order
-            announced = Stamp(self._run, tally.announced) if tally and tally.announced is not None else None
+            announced = (
+                Stamp(self.retention.run, tally.announced) if tally and tally.announced is not None else None
+            )
             reusable = [self.snapshots.make_room(self._needed, announced)]
             self._filling = [stock.buffer.id for stock in reusable if stock and stock.buffer]
             return seat, await take(reusable.pop())
@@ -83,9 +83,9 @@ class Publishing(Role):
                 snapshot.seat(seat.run, seat.term)
                 ticket.delivery.run, ticket.term = seat.run, seat.term
             self._compare(snapshot)
-            if seat is None or seat.term == self._term:
-                self._last = version
-            self.snapshots.all = [s for s in self.snapshots.all if not _twins(s, snapshot)]
+            if seat is None or seat.term == self.retention.term:
+                self.retention.last = version
+            self.snapshots.all = [s for s in self.snapshots.all if not replaces(snapshot, s)]
             self.snapshots.all.append(snapshot)
             self.react()
             return ticket
@@ -97,25 +97,22 @@ class Publishing(Role):
         await membership.confirm()
         if self._finished:
             raise RuntimeError("this publisher has called finish(), so it can publish no more")
-        if self._broken or self.stale(version):
+        if self.retention.broken or self.retention.stale(version):
             # Only the store can say whether a new run has begun. A version that goes back needs one.
-            with anyio.move_on_after(None if self.stale(version) else 2 * membership.lease):
+            with anyio.move_on_after(None if self.retention.stale(version) else 2 * membership.lease):
                 await self.changed.until(
                     lambda: membership.error or (membership.store and not membership.roster.settling)
                 )
             await membership.catch_up()
-        if self._broken:
+        if self.retention.broken:
             log.warning("version %d cannot become complete: %s", version, self.tracking.why_broken())
-        elif self.stale(version):
-            raise ValueError(f"versions must rise within a run, but {version} follows {self._last}")
+        elif self.retention.stale(version):
+            raise ValueError(f"versions must rise within a run, but {version} follows {self.retention.last}")
         for old in [s for s in self.snapshots.all if isinstance(s.holding, Live)]:
             self.snapshots.all.remove(old)  # its bytes are the weights that have just changed
             old.let_go()
         await self.changed.until(lambda: self.snapshots.has_room(self._needed) or membership.error)
         membership.check()
-
-    def stale(self, version: int) -> bool:
-        return self._last is not None and version <= self._last
 
     def _compare(self, snapshot: Snapshot) -> None:
         """Start the scan for changes, if some reader is likely to ask for them."""
@@ -167,49 +164,28 @@ class Publishing(Role):
                     if status.snapshots:
                         self._team.note_progress(member, view.run, status.snapshots[-1][0])
             if tally := self._team.order:
-                same = (s for s in self.snapshots.all if (s.term, s.version) == (view.term, tally.complete))
-                self._complete = next(same, self._complete)
+                self.retention.hear(tally, self.snapshots.all)
         return min(self.tracking.observe(), self._counter.wake if self._counter else math.inf)
 
     def _enter(self, view: View | None) -> None:
-        self._view = view
+        self.retention.enter(view, self.membership.roster.head, self.snapshots.all)
         self._team.enter(view if view and view.active else None)
         self._counter = Counter(view) if view and self._team.leading else None
-        if view is None or view.term != self._term:
-            head = self.membership.roster.head
-            goes_on = head is not None and head.stamp.run == (view.run if view else self._run)
-            floor = [head.stamp.version] if head and goes_on else []
-            self._last = max([s.version for s in self.snapshots.all if s.term is None] + floor, default=None)
-        if view:
-            self._run, self._term = view.run, view.term
 
     def _adopt(self, view: View) -> None:
         """What was published while the other ranks were still joining belongs to the term that they form."""
         for snapshot in [s for s in self.snapshots.all if s.term is None]:
             snapshot.seat(view.run, view.term)
-            self.snapshots.all = [s for s in self.snapshots.all if not _twins(s, snapshot)]
+            self.snapshots.all = [s for s in self.snapshots.all if not replaces(snapshot, s)]
         self.tracking.adopt(view)
 
     @property
-    def _broken(self) -> bool:
-        """Whether what this rank publishes now can never be part of a version."""
-        view = self._view
-        return view is not None and not view.active and view.spoiled
+    def _view(self) -> View | None:
+        return self.retention.view
 
     def _needed(self, snapshot: Snapshot) -> bool:
-        tally, head = self._team.order, self.membership.roster.head
-        if snapshot is self._complete:
-            return True
-        if head and snapshot.stamp == head.stamp and (tally is None or tally.complete is None):
-            self._complete = snapshot  # its view ended before this rank was told
-            return True
-        if snapshot.term is None:
-            stored = self.membership.roster.views.get(TRAINER)
-            return self._view is not None or not (stored and stored.active)
-        if self._view is None or snapshot.term != self._term or self._broken or self._team.cut_off:
-            return False
-        limits = [] if tally is None else [v for v in (tally.complete, tally.floor) if v is not None]
-        return all(snapshot.version >= limit for limit in limits)
+        team = self._team
+        return self.retention.needed(snapshot, self.membership.roster, team.order, cut_off=bool(team.cut_off))
 
     def _announce(self) -> Txn | None:
         if self._view and self._counter and self._counter.head:
@@ -243,7 +219,7 @@ class Publishing(Role):
         skipped = tally is not None and tally.floor is not None and tally.floor > ticket.delivery.version
         if not (ticket.complete or skipped or self.tracking.hopeless(ticket)):
             return True  # other ranks have yet to publish it
-        if head is None or head.stamp.run != self._run:
+        if head is None or head.stamp.run != self.retention.run:
             return False
         if self._team.view is None and not head.closing:
             return False  # nobody can tell the groups to fetch
@@ -259,7 +235,7 @@ class Publishing(Role):
 
     async def aclose(self, cause: BaseException | None) -> None:
         await super().aclose(cause)
-        self.snapshots.all, self._complete = [], None
+        self.snapshots.all, self.retention.complete = [], None
 
     def layout(self, digest: bytes) -> Layout | None:
         return next((s.holding.layout for s in self.snapshots.all if s.holding.layout.digest == digest), None)
@@ -267,8 +243,7 @@ class Publishing(Role):
     def find(self, read: Read) -> Lendable | Failure:
         if self.membership.error:
             return Failure(Fault.UNAVAILABLE, "it was dropped from the job")
-        last = self.snapshots.all[-1].stamp if self.snapshots.all else None
-        if read.strict and last and last > read.stamp and not self._broken:
+        if read.strict and self.retention.supersedes(read.stamp, self.snapshots.all):
             return Failure(Fault.STALE, "it has published a newer version")
         for snapshot in self.snapshots.all:
             holding = snapshot.holding
@@ -284,8 +259,3 @@ class Publishing(Role):
 
     def buffers(self) -> list[int]:
         return self._filling + [s.holding.buffer.id for s in self.snapshots.all if s.holding.buffer]
-
-
-def _twins(old: Snapshot, new: Snapshot) -> bool:
-    """An incomplete version of an earlier term, which is now published again."""
-    return old is not new and old.stamp is not None and old.stamp == new.stamp

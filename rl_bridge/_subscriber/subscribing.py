@@ -8,7 +8,17 @@ from collections.abc import Callable
 import anyio
 
 from resilience import Dropped, GroupChanged
-from resilience._agreement import Failure, Fault, Offer, Order, Outcome, Rank, Status
+from resilience._agreement import (
+    Failure,
+    Fault,
+    Offer,
+    Order,
+    Outcome,
+    Rank,
+    Status,
+    handed_over,
+    must_hand_over,
+)
 from resilience._layout import Layout
 from resilience._membership import Member, Stamp, Team, View, transactions
 from resilience._membership.store import Txn
@@ -262,13 +272,15 @@ class Subscribing(Role):
             await self.changed.until(
                 lambda: self._rank.view is not view or self._reported() or not membership.store
             )
-        holding, head = self._follower.status.holding, membership.roster.head
-        elastic = membership.me.min_world_size is not None and membership.store is not None
-        current = holding and (head is None or head.stamp.run == holding.stamp.run)
-        if elastic and current and self._rank.view and len(self._rank.view.members) > 1:
+        holding = self._follower.status.holding
+        if membership.store and must_hand_over(membership.roster, membership.me, self._rank.view, holding):
             with contextlib.suppress(Dropped):
                 await membership.update(leaving=True, handover=holding)
-            await self.changed.until(lambda: membership.error or not membership.store or self._handed_over())
+            await self.changed.until(
+                lambda: (
+                    membership.error or not membership.store or handed_over(membership.roster, membership.me)
+                )
+            )
 
     def _reported(self) -> bool:
         offer, progress = self._concluded, self.membership.roster.progress.get(self._rank.me.team)
@@ -276,17 +288,6 @@ class Subscribing(Role):
             return True
         known = [progress.applied, progress.setback and progress.setback.stamp] if progress else []
         return any(isinstance(stamp, Stamp) and stamp >= offer.stamp for stamp in known)
-
-    def _handed_over(self) -> bool:
-        roster, me = self.membership.roster, self.membership.me
-        view, progress = roster.views.get(me.team), roster.progress.get(me.team)
-        if view is None or me.id in view.seats:
-            return view is None
-        return not view.active or bool(
-            progress
-            and progress.view == view.id
-            and (progress.staged or progress.applied or progress.setback)
-        )
 
     async def stop(self) -> None:
         self._stopped = True

@@ -181,7 +181,7 @@ def test_a_survivor_goes_back_to_an_older_version_across_an_outage_of_the_store(
             until(lambda: survivor._inner._front.core.membership.roster.head)
             if knows:
                 doomed.__exit__(None, None, None)
-                until(lambda: survivor._inner._front.core._broken)
+                until(lambda: survivor._inner._front.core.retention.broken)
             coordinator.__exit__(None, None, None)
         until(lambda: survivor._inner._front.core.membership.store is None)
         with pytest.raises(TimeoutError, match="needs a new run"):

@@ -2,6 +2,7 @@
 
 Run `python -m tests.simulation --schedules 10000`, or `--seed N --trace` to replay one.
 
-The decisions are the product's own: the table, the roster, formation, transactions, the catalog, `Rank` and `Counter`.
+The decisions are the product's own: the table, the roster, formation, transactions, the catalog, `Rank`, `Counter`,
+and the rules for retention and hand-over.
 What does I/O around them is modelled, in `member`, `trainer` and `generator`, and must follow the real glue.
 """

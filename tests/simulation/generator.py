@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from resilience._agreement import handed_over, must_hand_over
 from resilience._agreement.messages import Failure, Fault, Outcome, Phase
 from resilience._agreement.rank import Rank
 from resilience._membership import transactions
@@ -67,7 +68,7 @@ class Generator(Process):
         wake = self._agree()
         if self._calling and not self.stalled and self._answer():
             wake = self._agree()
-        if self._leaving_at and self._handed_over():
+        if self._leaving_at and handed_over(self.roster, self.me):
             self.leave()
         return wake
 
@@ -243,16 +244,9 @@ class Generator(Process):
 
     def hand_over(self):
         holding = self.follower.status.holding
-        if not (self.group.floor and holding and self.view and self.connected):
+        if not (self.connected and must_hand_over(self.roster, self.me, self.view, holding)):
             return self.leave()
         self.me = replace(self.me, leaving=True, handover=holding)
         self._calling, self._leaving_at = None, self.world.now
         self.after(1.5, self.leave)
         return self.react()
-
-    def _handed_over(self):
-        view, progress = self.roster.views.get(self.me.team), self.roster.progress.get(self.me.team)
-        if view is None or self.name in view.seats:
-            return view is None
-        staged = progress and progress.view == view.id and (progress.staged or progress.applied)
-        return not view.active or bool(staged)

@@ -1,10 +1,11 @@
-"""A model of `Publishing`, around the real `Counter`."""
+"""A model of `Publishing`, around the real `Counter` and `Retention`."""
 
 import math
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from resilience._agreement import Retention, replaces
 from resilience._agreement.messages import Fault
 from resilience._agreement.trainer import Counter, Published
 from resilience._membership import transactions
@@ -21,6 +22,10 @@ class Snapshot:
     term: int | None
 
     @property
+    def version(self):
+        return self.data.version
+
+    @property
     def stamp(self):
         return None if self.run is None else Stamp(self.run, self.data.version)
 
@@ -28,11 +33,15 @@ class Snapshot:
 class Trainer(Process):
     def __init__(self, world, me):
         super().__init__(world, me)
-        self.last = None
+        self._retention = Retention()
         self.closing = self.finished = False
         self._snapshots, self._history, self._queue = [], [], []
-        self._seat = self._counter = self._complete = self._crew = None
-        self._run = self._term = self._misses = 0
+        self._seat = self._counter = self._crew = None
+        self._misses = 0
+
+    @property
+    def last(self):
+        return self._retention.last
 
     # The caller's calls, which it makes in order and each when the one before has returned
 
@@ -53,18 +62,20 @@ class Trainer(Process):
 
     def publish(self, version):
         me, seat = self.me, self._seat
-        broken = seat is not None and not seat.active and seat.spoiled
-        if self.finished or (not broken and self.last is not None and version <= self.last):
+        retention = self._retention
+        if self.finished or (not retention.broken and retention.stale(version)):
             return
         self.world.log("publish", self.name, version)
         data = Data(self.name, version, me.rank, me.world_size, me.reconfigured, self._crew)
         snapshot = Snapshot(data, seat and seat.run, seat and seat.term)
-        self._snapshots = [s for s in self._snapshots if self._needed(s, broken)]
-        if not broken:
-            self._snapshots = [s for s in self._snapshots if s.stamp is None or s.stamp != snapshot.stamp]
+        self._snapshots = [
+            s for s in self._snapshots if retention.needed(s, self.roster, self.order, cut_off=False)
+        ]
+        if not retention.broken:
+            self._snapshots = [s for s in self._snapshots if not replaces(snapshot, s)]
         self._snapshots.append(snapshot)
         self._history.append(snapshot)
-        self.last = version
+        retention.last = version
 
     def reconfigure(self, rank, world_size):
         self.me = replace(self.me, rank=rank, world_size=world_size, reconfigured=self.me.reconfigured + 1)
@@ -73,18 +84,6 @@ class Trainer(Process):
 
     def finish(self):
         self.finished = self.closing = self.last is not None
-
-    def _needed(self, snapshot, broken):
-        tally, head = self.order, self.roster.head
-        if snapshot is self._complete or snapshot.term is None:
-            return True
-        if head and snapshot.stamp == head.stamp and (tally is None or tally.complete is None):
-            self._complete = snapshot
-            return True
-        if self._seat is None or snapshot.term != self._term or broken:
-            return False
-        limits = [] if tally is None else [v for v in (tally.complete, tally.floor) if v is not None]
-        return all(snapshot.data.version >= limit for limit in limits)
 
     # Decisions
 
@@ -97,28 +96,21 @@ class Trainer(Process):
         if seat and seat.active:
             for snapshot in [s for s in self._snapshots if s.term is None]:
                 snapshot.run, snapshot.term = seat.run, seat.term
-                self._snapshots = [s for s in self._snapshots if s is snapshot or s.stamp != snapshot.stamp]
+                self._snapshots = [s for s in self._snapshots if not replaces(snapshot, s)]
             current = [s for s in self._snapshots if s.term == seat.term]
             held = tuple((s.data.version, _digest(s.data)) for s in current)
             self.report(Published(held, self.closing, self.finished, self._misses))
             if self._counter:
                 self.announce(self._counter.decide(self.world.now, self.statuses))
             if self.order:
-                same = (s for s in current if s.data.version == self.order.complete)
-                self._complete = next(same, self._complete)
+                self._retention.hear(self.order, self._snapshots)
         return self._counter.wake if self._counter else math.inf
 
     def _enter(self, seat):
         self._seat = seat
         self.enter_team(seat if seat and seat.active else None)
         self._counter = Counter(seat) if self.leading else None
-        if seat is None or seat.term != self._term:
-            head = self.roster.head
-            goes_on = head is not None and head.stamp.run == (seat.run if seat else self._run)
-            unplaced = [s.data.version for s in self._snapshots if s.term is None]
-            self.last = max(unplaced + ([head.stamp.version] if goes_on else []), default=None)
-        if seat:
-            self._run, self._term = seat.run, seat.term
+        self._retention.enter(seat, self.roster.head, self._snapshots)
         if self.view or seat is None:
             self._crew = seat and crew_of(seat)
 
@@ -130,8 +122,7 @@ class Trainer(Process):
     # Serving
 
     def find(self, holding, strict):
-        last = self._snapshots[-1].stamp if self._snapshots else None
-        if strict and last and last > holding.stamp and self.view:
+        if strict and self._retention.supersedes(holding.stamp, self._snapshots):
             return Fault.STALE
         for snapshot in self._snapshots:
             if snapshot.stamp == holding.stamp and _digest(snapshot.data) == holding.digest:

@@ -19,9 +19,11 @@ class Trading(Publishing):
         """Wait until every rank has joined, unless that can no longer happen."""
         self.exchange.awaited = set()
         await self.membership.confirm()
-        if self._broken:
+        if self.retention.broken:
             await self.membership.catch_up()  # a new run may have begun a moment ago
-        await self.changed.until(lambda: self.board.term is not None or self._broken or self.membership.error)
+        await self.changed.until(
+            lambda: self.board.term is not None or self.retention.broken or self.membership.error
+        )
 
     def why_waiting(self) -> str | None:
         if self.board.term is None:
@@ -58,6 +60,6 @@ class Trading(Publishing):
 
     def _published(self, member: str) -> int | None:
         if member == self.membership.me.id:
-            return max((s.version for s in self.snapshots.all if s.term == self._term), default=None)
+            return max((s.version for s in self.snapshots.all if s.term == self.retention.term), default=None)
         status = self._team.statuses.get(member)
         return status.snapshots[-1][0] if status and status.snapshots else None
