@@ -92,7 +92,7 @@ class Intake(Lendable):
                 source.link.backend.recv(payload)
         except (TransportError, OSError):
             ends = [start + route.wanted.sizes[index] for start, index in zip(starts, dense, strict=True)]
-            arrived += [] if self.writer else dense[: bisect.bisect_right(ends, payload._arrived())]
+            arrived += [] if self.writer else dense[: bisect.bisect_right(ends, payload.arrived())]
             raise
         if self.writer:
             uses = [route.uses[index] for index in dense]

@@ -165,7 +165,7 @@ def _cut_off(parent):
         with pytest.raises(transport.PeerLost):
             sender.send(Payload([torch.stack([source, source], 1)[:, 0]]))
         assert isinstance(received.exception(), transport.PeerLost)
-    arrived = payload._arrived()
+    arrived = payload.arrived()
     assert 0 < arrived <= 32 * MIB
     assert torch.equal(target[:arrived], source[:arrived])
 

@@ -1,5 +1,6 @@
 """What every link runs on: the I/O thread, workers, memory, copies, CUDA and the flight recorder."""
 
+from .checksums import Checksum
 from .copies import Copies, Ready
 from .errors import (
     AuthError,
@@ -14,6 +15,7 @@ from .errors import (
 from .faults import fault_point, inject
 from .io_thread import IoThread, Undo, current, finished
 from .memory import CPU, Buffer, empty, host_view, map_fd, memfd, move, offsets
+from .ranges import RangeTable
 from .tasks import Lock, Signal, Tasks, in_thread, within
 from .tensors import DTYPE_NAMES, DTYPES, as_tensor, bits, flat_range, is_lazy, repeats_elements, typed
 
@@ -24,6 +26,7 @@ __all__ = [
     "AuthError",
     "BackendUnavailable",
     "Buffer",
+    "Checksum",
     "Closed",
     "Copies",
     "EndOfStream",
@@ -32,6 +35,7 @@ __all__ = [
     "NobodyListens",
     "PeerLost",
     "ProtocolError",
+    "RangeTable",
     "Ready",
     "Signal",
     "Tasks",

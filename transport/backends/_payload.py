@@ -3,11 +3,15 @@
 import bisect
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from .._runtime import Copies, flat_range, host_view, is_lazy, move, offsets, typed
+from .._runtime import Buffer, Copies, RangeTable, flat_range, host_view, is_lazy, move, offsets, typed
 
 _MAX_VIEWS = 64  # past this, packing beats a vectored call
+_FEW_RANGES = 4  # past this, one prepared copy beats a call for each range
+_SLOTS = 8  # the most buffers that a backend takes turns with
 
 
 class Payload:
@@ -15,6 +19,13 @@ class Payload:
 
     Both ends see the same bytes whatever their strides and devices.
     """
+
+    buffer: Buffer | None = None
+    """The one buffer that holds all of the bytes, if there is one."""
+    ranges: NDArray[np.int64] | None = None
+    """Where they lie in it, in order and without padding: rows of (offset, length, stride, count)."""
+    grain = 0
+    """If not 0, Python is slow at one end, and chunks should have this many bytes. Equal at both ends."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._tensors = [tensor for tensor in tensors if tensor.nbytes]
@@ -25,6 +36,11 @@ class Payload:
             t.data_ptr() if t.is_cpu and t.is_contiguous() and not is_lazy(t) else 0 for t in self._tensors
         ]
         self._chunks: dict[int, list[Chunk]] = {}
+
+    @staticmethod
+    def of(buffer: Buffer, table: RangeTable) -> "Payload":
+        """Ranges of a buffer. Keep it: after its first use, each chunk takes one call to pack or unpack."""
+        return _Ranges(buffer, table)
 
     def chunks(self, size: int) -> "list[Chunk]":
         """Consecutive chunks of `size` bytes, a multiple of 16; the last may be shorter."""
@@ -56,7 +72,7 @@ class Payload:
                 low += view.nbytes
         return chunk
 
-    def _arrived(self) -> int:
+    def arrived(self) -> int:
         """How many bytes from the start a backend has marked as done. The marks are cleared."""
         arrived = 0
         for chunks in self._chunks.values():
@@ -134,3 +150,39 @@ class Chunk:
                 for place, address, size in self._dense
             ]
         return [(typed(buffer, place, view.dtype, view.shape), view) for place, view in parts]
+
+
+class _Ranges(Payload):
+    def __init__(self, buffer: Buffer, table: RangeTable) -> None:
+        self.buffer, self.ranges, self.nbytes = buffer, table.rows, table.nbytes
+        self._memory, self._table = buffer.tensor, table
+        self._chunks = {}
+
+    def _cut(self, start: int, stop: int) -> Chunk:
+        return _PreparedChunk(start, self._memory, self._table.cut((start, stop)))
+
+
+class _PreparedChunk(Chunk):
+    def __init__(self, offset: int, memory: torch.Tensor, table: RangeTable) -> None:
+        super().__init__(offset, table.nbytes, [memory])
+        self._copies: dict[tuple[int, bool], Copies] = {}  # each keeps its buffer's address from being reused
+        if memory.is_cpu and len(table.rows) <= _FEW_RANGES and (table.rows[:, 3] == 1).all():
+            places = zip(table.starts.tolist(), table.rows.tolist(), strict=False)
+            self._dense = [(place, memory.data_ptr() + row[0], row[1]) for place, row in places]
+        else:
+            self._other = list(zip(table.starts.tolist(), table.views(memory), strict=False))
+
+    def pack(self, buffer: torch.Tensor) -> None:
+        self._copy(buffer, packing=True)
+
+    def unpack(self, buffer: torch.Tensor) -> None:
+        self._copy(buffer, packing=False)
+
+    def _copy(self, buffer: torch.Tensor, *, packing: bool) -> None:
+        if self._dense and buffer.is_cpu:
+            return super().pack(buffer) if packing else super().unpack(buffer)
+        if (key := (self._base(buffer), packing)) not in self._copies:
+            if len(self._copies) >= _SLOTS:
+                self._copies.clear()
+            self._copies[key] = Copies(pair if packing else pair[::-1] for pair in self._pairs(buffer))
+        return self._copies[key].run()

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 import xxhash
 
-from .._runtime import BackendUnavailable, PeerLost, ProtocolError, host_view
+from .._runtime import CPU, BackendUnavailable, PeerLost, ProtocolError, empty, host_view
 from ._base import Backend, Setup
 from ._payload import Chunk, Payload
 
@@ -44,7 +44,7 @@ class Tcp(Backend):
         self._deal(payload, _Stream.recv)
 
     def _deal(self, payload: Payload, work: "Callable[[_Stream, Sequence[Chunk]], None]") -> None:
-        chunks, count = payload.chunks(_CHUNK), len(self._streams)
+        chunks, count = payload.chunks(max(_CHUNK, payload.grain)), len(self._streams)
         jobs = [
             functools.partial(work, s, chunks[i::count]) for i, s in enumerate(self._streams[: len(chunks)])
         ]
@@ -78,6 +78,7 @@ class _Stream:
     def __init__(self, sock: socket.socket, patience: float) -> None:
         self.sock = sock
         self._count = 0
+        self._scratch = empty((0,), torch.uint8, CPU)
         self._write: _Vectored
         self._read: _Vectored
         if isinstance(sock, ssl.SSLSocket):
@@ -98,23 +99,24 @@ class _Stream:
         if sock.getsockname()[0] == sock.getpeername()[0]:
             _tune_for_one_host(sock)
 
-    @functools.cached_property
-    def _scratch(self) -> torch.Tensor:
-        return torch.empty(_CHUNK, dtype=torch.uint8, device="cpu")
+    def _room_for(self, chunk: Chunk) -> memoryview:
+        if len(self._scratch) < chunk.nbytes:
+            self._scratch = empty((max(_CHUNK, 1 << (chunk.nbytes - 1).bit_length()),), torch.uint8, CPU)
+        return host_view(self._scratch.data_ptr(), chunk.nbytes)
 
     def send(self, chunks: Sequence[Chunk]) -> None:
         for chunk in chunks:
             views = chunk.host_views()
             if views is None:
+                views = [self._room_for(chunk)]
                 chunk.pack(self._scratch)
-                views = [host_view(self._scratch.data_ptr(), chunk.nbytes)]
             _exhaust([*views, memoryview(self._checksum(views))], self._write)
 
     def recv(self, chunks: Sequence[Chunk]) -> None:
         claimed = memoryview(bytearray(8))
         for chunk in chunks:
             direct = chunk.host_views()
-            views = direct or [host_view(self._scratch.data_ptr(), chunk.nbytes)]
+            views = direct or [self._room_for(chunk)]
             _exhaust([*views, claimed], self._read)
             if self._checksum(views) != claimed:
                 raise ProtocolError(
