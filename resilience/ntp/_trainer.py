@@ -27,6 +27,7 @@ from ._gradients import GradientSync
 from ._groups import Groups
 from ._joining import TrainingMembership
 from ._pace import Pace
+from ._phase import StepPhase
 from ._place import Place
 from ._regrouping import Chore, Regrouping
 from ._state import Build, State
@@ -93,7 +94,7 @@ class Trainer:
         self._epoch: Epoch | None = None
         self._listeners: list[Callable[..., object]] = []
         self._failures: tuple[list[str], int] = [], 0
-        self._in_step = False
+        self._phase = StepPhase.REGROUPING
         self.steps = start
         """How many steps every replica has applied."""
         self.goodput = GoodputMeter()
@@ -150,24 +151,23 @@ class Trainer:
             raise Closed("this trainer is not open: use it in a `with` block")
         core = self._core
         self.goodput.useful(self._dealt.share)  # the caller's own work since the last step
-        if self._in_step:  # The last call raised, maybe at any line, so the others may be a step further.
-            self._sync = core.pending = None
-        self._in_step = True
+        if self._phase is not StepPhase.READY:  # If the last call raised, the others may be a step further.
+            core.pending = None
         while True:
-            if (self._sync is None or core.ended) and not self._regroup(core, "regrouping"):
+            if (self._phase is not StepPhase.READY or core.ended) and not self._regroup(core, "regrouping"):
                 break
             try:
                 self._attempt(core, function)
                 break
             except BaseException as error:
-                self._sync, reason = None, core.ended or str(error)
+                self._lose_epoch()
+                reason = core.ended or str(error)
                 self._call(functools.partial(_end, core, reason))
                 if not isinstance(error, CollectiveError):
                     raise
                 self._failed(core, error, reason)
                 self.goodput.charge("interrupted")
         self._apply(core)
-        self._in_step = False
         self.goodput.useful(self._dealt.share)
         return core.loss
 
@@ -236,9 +236,13 @@ class Trainer:
         assert self._engine is not None
         return self._engine.call_blocking(work)
 
+    def _lose_epoch(self) -> None:
+        self._phase, self._sync = self._phase.to(StepPhase.REGROUPING), None
+
     def _attempt(self, core: Regrouping, function: Callable[[Step], object]) -> None:
         assert self._sync is not None
         assert self._epoch is not None
+        self._phase = self._phase.to(StepPhase.COMPUTING)
         state, groups, index = self._present, self._sync.groups, self._position[0]
         samples = self._dealt.samples[index]
         weight = len(samples) / self._dealt.samples[-1].stop
@@ -250,6 +254,7 @@ class Trainer:
         loss = step._loss.item() * weight  # on CUDA, this waits for the gradients
         groups.check()
         # Nobody applies before all have their gradients. So if one does, the others can, whatever fails next.
+        self._phase = self._phase.to(StepPhase.VOTING)
         core.pending = Stamp(self._epoch.round, self.steps + 1)
         vote = self.steps % _VOTES + 1
         mine = [0.0 if state.seat.rank else loss, core.outgrown, vote]
@@ -261,14 +266,16 @@ class Trainer:
             self._sync = None
 
     def _apply(self, core: Regrouping) -> None:
-        state = self._present
+        state, self._phase = self._present, self._phase.to(StepPhase.APPLYING)
         try:
             state.apply(core.pending)
             if self._epoch and self._epoch.stamp.version == self.steps:
                 state.contents()  # An optimizer whose state cannot move is refused now, not after a failure.
             core.pending, self.steps, self._failures = None, self.steps + 1, ([], 0)
+            self._phase = self._phase.to(StepPhase.READY if self._sync else StepPhase.REGROUPING)
         except BaseException:
-            state.stamp = self._state = self._sync = None
+            state.stamp = self._state = None
+            self._lose_epoch()
             raise
 
     def _failed(self, core: Regrouping, error: Exception, reason: str) -> None:
@@ -284,7 +291,7 @@ class Trainer:
 
     def _regroup(self, core: Regrouping, cause: str) -> bool:
         """Begin a new epoch, or return False if the others have applied the step that is pending here."""
-        self._sync = None
+        self._lose_epoch()
         self._call(functools.partial(_end, core, "this rank has stopped to regroup"))
         if self._state:
             self._state.settle()  # only now, since it waits for the collectives to end
@@ -348,6 +355,7 @@ class Trainer:
         log.info("%s goes on from step %d at degrees %s", me.label, self.steps, self.degrees)
         if self._power:
             self._power(self.pace)
+        self._phase = self._phase.to(StepPhase.READY)
 
 
 async def _end(core: Regrouping, reason: str) -> None:

@@ -192,8 +192,10 @@ def ornate(parent, url, seat, late=False):
             run(trainer, 3, compute)
             if seat["replica"]:
                 die()
-            until(lambda: trainer._core.ended)
+            # If the death cut its last vote short, it has regrouped alone already.
+            until(lambda: trainer._core.ended or trainer.degrees == (1, 0))
             parent.recv()
+            until(lambda: trainer._core.ended or trainer._core.outgrown)
         run(trainer, STEPS, compute)
         weights = {name: t.tolist() for name, t in trainer.model.state_dict().items()}
         return weights, [group["lr"] for group in trainer.optimizer.param_groups]
