@@ -4,7 +4,8 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from bench.network import cluster, output, truth
+from bench import harness
+from bench.network import cluster, truth
 from bench.network.member import Method
 from resilience._layout.boxes import whole
 from rl_bridge._tools.bench.report import Row
@@ -47,14 +48,14 @@ ROWS = {
 
 
 def main() -> None:
-    args = output.parser("bench.low_memory", __doc__, ROWS).parse_args()
+    args = harness.parser("bench.low_memory", __doc__, ROWS).parse_args()
     with cluster.supervisor() as supervisor, truth.Truth(_WORKLOAD) as full:
         runs = _Runs(supervisor, full)
-        rows = output.measured(ROWS, args.only, runs)
+        rows = harness.measured(ROWS, args.only, runs)
     heading = (
         f"{_WORKLOAD.nbytes / _MIB:,.0f} MiB of bf16 in {len(_SHAPES)} tensors, from 1 trainer to 1 generator"
     )
-    output.conclude(heading, rows, runs.made, as_json=args.json)
+    harness.conclude(heading, rows, runs.made, as_json=args.json)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from bench.network import output
+from bench import harness
 from rl_bridge import blocking
 from rl_bridge._tools.bench.memory import release_free_memory
 from rl_bridge._tools.bench.report import Row
@@ -99,7 +99,7 @@ def _rows(case: str, ranks: list[Any]) -> Iterator[Row]:
 
 
 def main() -> None:
-    args = output.parser("bench.transforms", __doc__, CASES).parse_args()
+    args = harness.parser("bench.transforms", __doc__, CASES).parse_args()
     cases = list(dict.fromkeys(args.only or CASES))
     with (
         blocking.Coordinator() as coordinator,
@@ -110,7 +110,7 @@ def main() -> None:
         ranks = [future.result() for future in futures]
     heading = f"{_LAYERS} layers of {_LAYER_MIB:.0f} MiB in bf16, LoRA rank {_R}, FSDP2 over {_RANKS} ranks"
     rows = [row for case in cases for row in _rows(case, ranks)]
-    output.conclude(heading, rows, ranks, as_json=args.json)
+    harness.conclude(heading, rows, ranks, as_json=args.json)
 
 
 if __name__ == "__main__":

@@ -6,10 +6,10 @@ import math
 import torch
 from transformers import AutoConfig
 
+from bench import harness
 from rl_bridge import models
 from rl_bridge._tools.procs import Supervisor
 
-from ..network import output
 from .measure import ENVIRONMENT
 from .rows import ROWS, Runs
 from .workload import NARROW_LLAMA, Workload
@@ -18,7 +18,7 @@ _PRELOAD = ["bench.ntp.ranks", "transformers.models.llama.modeling_llama"]
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = output.parser("bench.ntp", __doc__, ROWS)
+    parser = harness.parser("bench.ntp", __doc__, ROWS)
     parser.add_argument("--model", help="a Hugging Face name or a folder; only its config.json is read")
     parser.add_argument("--tp", type=int, default=4, help="the full degree")
     parser.add_argument("--tokens", type=int, default=32, help="in a sample")
@@ -30,7 +30,7 @@ def main(arguments: list[str] | None = None) -> None:
     workload = _workload(parser, args)
     with Supervisor(_PRELOAD, ENVIRONMENT) as supervisor:
         runs = Runs(supervisor, workload, args.rounds, args.kills)
-        rows = output.measured(ROWS, args.only, runs)
+        rows = harness.measured(ROWS, args.only, runs)
     sizes = workload.sizes()
     total = sum(sizes.values())
     heading = (
@@ -39,7 +39,7 @@ def main(arguments: list[str] | None = None) -> None:
         f"{workload.batch} samples of {workload.tokens} tokens, buckets of {workload.bucket_bytes / 2**20:.3g} MiB; "
         f"medians of {args.rounds} rounds and of {args.kills} kills"
     )
-    output.conclude(heading, rows, runs.made, as_json=args.json)
+    harness.conclude(heading, rows, runs.made, as_json=args.json)
 
 
 def _workload(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Workload:

@@ -2,11 +2,13 @@
 
 import os
 import platform
+import sys
 from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
 import torch
+from rich.console import Console, RenderableType
 from rich.table import Table
 
 
@@ -64,6 +66,25 @@ def table(rows: Sequence[Row]) -> Table:
             row.detail,
         )
     return result
+
+
+def show(report: object, *parts: RenderableType, json: bool) -> None:
+    """Print the report as JSON, or else the parts, which are tables and plain text."""
+    if json:
+        print(msgspec.json.format(msgspec.json.encode(report)).decode())
+        return
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = 180
+    for index, part in enumerate(parts):
+        if index:
+            print()
+        (print if isinstance(part, str) else console.print)(part)
+
+
+def check_targets(rows: Sequence[Row]) -> None:
+    if missed := [row.name for row in rows if row.met is False]:
+        sys.exit("error: targets were missed: " + "; ".join(missed))
 
 
 def _amount(value: float, unit: str) -> str:

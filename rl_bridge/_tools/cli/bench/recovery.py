@@ -5,7 +5,7 @@ from rich.console import Console
 
 from ...procs import ChildError, Supervisor
 from .._errors import fail
-from .shared import Check, Json, check_targets, require, show
+from .shared import Check, Json, require
 
 _TRAINERS = 2
 # What transformers would otherwise import in each rank, on building its first model.
@@ -30,7 +30,7 @@ def recovery(
     # The supervisor comes first, so that its imports overlap ours.
     with Supervisor(_PRELOAD) as supervisor, Console(stderr=True).status("loading") as status:
         from ...bench.recovery import suite
-        from ...bench.report import table
+        from ...bench.report import check_targets, show, table
         from ...bench.sync.workload import of_model
 
         try:

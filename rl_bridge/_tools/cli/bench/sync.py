@@ -6,7 +6,7 @@ from rich.console import Console
 
 from ...procs import ChildError, Supervisor
 from .._errors import fail
-from .shared import Check, Json, check_targets, require, show
+from .shared import Check, Json, require
 
 if TYPE_CHECKING:
     from ...bench.sync.workload import Workload
@@ -58,7 +58,7 @@ def sync(
     ):
         import torch
 
-        from ...bench.report import table
+        from ...bench.report import check_targets, show, table
         from ...bench.sync import suite
 
         if device is Device.cuda and not torch.cuda.is_available():

@@ -6,7 +6,7 @@ from rich.console import Console
 
 from ...procs import ChildError, Supervisor
 from .._errors import check_plot, fail
-from .shared import Check, Json, check_targets, show
+from .shared import Check, Json
 
 
 def transport(
@@ -30,7 +30,7 @@ def transport(
         Supervisor(["rl_bridge._tools.bench.transport.suite"]) as supervisor,
         Console(stderr=True).status("loading") as status,
     ):
-        from ...bench.report import table
+        from ...bench.report import check_targets, show, table
         from ...bench.transport import suite
 
         names = [entry.name for entry in suite.ENTRIES]

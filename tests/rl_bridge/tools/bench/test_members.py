@@ -10,7 +10,9 @@ from tests import ROOT
 def test_messages_for_a_version_grow_linearly_with_the_members():
     command = [
         sys.executable,
-        "bench/members.py",
+        "-m",
+        "bench",
+        "members",
         "32",
         "96",
         "--versions=2",

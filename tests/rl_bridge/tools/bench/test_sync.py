@@ -157,9 +157,10 @@ def test_bad_options(options, message):
 
 
 def test_the_whole_benchmark_reports_every_target_and_fails_on_a_miss():
-    script = ROOT / "bench" / "sync_targets.py"
     options = ["--json", "--megabytes", "0.2", "--tensors", "4", "--rounds", "1"]
-    result = subprocess.run([sys.executable, script, *options], capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-m", "bench", "sync", *options], cwd=ROOT, capture_output=True, text=True
+    )
     assert result.stdout, result.stderr
     report = json.loads(result.stdout)
     rows = [row for row in report["rows"] if row["target"] is not None]

@@ -1,14 +1,11 @@
-"""Runs the chosen rows, and prints them beside their targets."""
+"""What the benchmarks in this folder share: their flags, running the chosen rows, and the report."""
 
 import argparse
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
-import msgspec
-from rich.console import Console
-
-from rl_bridge._tools.bench.report import Row, machine, table
+from rl_bridge._tools.bench.report import Row, check_targets, machine, show, table
 from rl_bridge._tools.procs import ChildError
 
 T = TypeVar("T")
@@ -35,14 +32,6 @@ def measured(rows: Mapping[str, Callable[[T], Iterator[Row]]], only: list[str] |
 
 
 def conclude(heading: str, rows: list[Row], runs: object, *, as_json: bool) -> None:
-    if as_json:
-        report = {"workload": heading, "machine": machine(), "rows": rows, "runs": runs}
-        print(msgspec.json.format(msgspec.json.encode(report).decode()))
-    else:
-        print(f"{heading}\n{machine()}\n")
-        console = Console(highlight=False)
-        if not console.is_terminal:
-            console.width = 180
-        console.print(table(rows))
-    if missed := [row.name for row in rows if row.met is False]:
-        sys.exit("error: targets were missed: " + "; ".join(missed))
+    report = {"workload": heading, "machine": machine(), "rows": rows, "runs": runs}
+    show(report, f"{heading}\n{machine()}", table(rows), json=as_json)
+    check_targets(rows)

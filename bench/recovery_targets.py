@@ -1,8 +1,0 @@
-"""Runs `rl-bridge bench recovery` with the given options, and exits with status 1 if a target is missed."""
-
-import sys
-
-from rl_bridge._tools.cli import app
-
-if __name__ == "__main__":
-    app(["bench", "recovery", "--check", *sys.argv[1:]], prog_name="rl-bridge")
