@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ._subscriber import GroupView, Staged, Subscriber
     from ._weights import fp8_destinations
 
+__version__ = "0.2.0"
 __all__ = [
     "Change",
     "Changes",

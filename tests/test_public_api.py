@@ -2,9 +2,11 @@
 
 import importlib
 import inspect
+from importlib import metadata
 from pathlib import Path
 
 import typer
+from typer.testing import CliRunner
 
 from rl_bridge._tools.cli import app
 
@@ -56,6 +58,10 @@ def present():
     for path, parts in [*_names(), *_commands("rl-bridge", typer.main.get_command(app))]:
         found.setdefault(path, {}).update(dict.fromkeys(parts))
     return found
+
+
+def test_the_command_gives_the_installed_version():
+    assert CliRunner().invoke(app, ["--version"]).output == f"rl-bridge {metadata.version('rl-bridge')}\n"
 
 
 def test_no_released_name_argument_or_flag_is_gone():

@@ -1,7 +1,10 @@
 """The `rl-bridge` command. Each command has a module, and imports torch only once it runs."""
 
+from typing import Annotated
+
 import typer
 
+from ... import __version__
 from . import bench
 from .checkpoints import publish, pull
 from .coordinator import coordinator
@@ -29,8 +32,18 @@ app.command()(verify)
 app.add_typer(bench.app, name="bench")
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"rl-bridge {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def _root() -> None:
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
     """Exact, fault-tolerant weight sync from RL trainers to generators."""
 
 
