@@ -29,6 +29,8 @@ CASES = [
     Case("shm"),
     Case("tcp"),
     Case("tcp-tls", tls=True),
+    Case("nixl", env={"UCX_TLS": "tcp"}),
+    Case("nixl-cuda", device="cuda", marks=[pytest.mark.gpu], setup=hardware.one_gpu),
     Case("ucx"),
     Case("ucx-tcp", env={"UCX_TLS": "tcp"}),
     Case("ucx-cuda", device="cuda", marks=[pytest.mark.gpu]),

@@ -191,7 +191,7 @@ async def test_damage_on_the_way_is_never_delivered(certificates, use, change, l
 
 def test_auto_never_tries_ucx_and_a_named_one_works(certificates, spawn):
     plain, secure = (spawn(_tried, env=env) for env in (OFF, certificates.env))
-    assert plain.recv() == [["ucx", "tcp"], ["ucx"]]
+    assert plain.recv() == [["nixl", "ucx", "tcp"], ["ucx"]]
     assert secure.recv() == [["tcp"], ["ucx"]]
 
 

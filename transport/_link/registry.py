@@ -14,6 +14,7 @@ log = logging.getLogger("transport")
 BUILT_IN = {
     "cuda_ipc": "transport.backends._cuda_ipc:CudaIpc",
     "nccl": "transport.backends._nccl:Nccl",
+    "nixl": "transport.backends._nixl:Nixl",
     "shm": "transport.backends._shm:Shm",
     "tcp": "transport.backends._tcp:Tcp",
     "ucx": "transport.backends._ucx:Ucx",

@@ -1,0 +1,115 @@
+"""Finding and loading NIXL without its side effects, and the settings that an agent gives its UCX."""
+
+import contextlib
+import ctypes
+import functools
+import importlib.machinery
+import importlib.util
+import ipaddress
+import os
+import re
+import signal
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+import torch
+
+from ..._runtime import BackendUnavailable
+from .. import _rdma
+
+VERSION = "1.5"  # the extras pin it, because this backend uses the bindings below NIXL's Python API
+_RDMA_TRANSPORT = re.compile(r"all|ib|rc\w*|dc\w*|srd")
+_libc = ctypes.CDLL(None)
+
+
+def package() -> importlib.machinery.ModuleSpec:
+    """The wheel for torch's CUDA, or else the other, which serves host memory just as well."""
+    majors = ("12", "13") if (torch.version.cuda or "").startswith("12") else ("13", "12")
+    for major in majors:
+        if spec := importlib.util.find_spec(f"nixl_cu{major}"):
+            return spec
+    raise BackendUnavailable(f"NIXL is not installed: pip install 'nixl-cu{majors[0]}=={VERSION}.*'")
+
+
+@functools.cache
+def bindings() -> Any:
+    """The compiled module alone: importing its package would close the application's logging handlers."""
+    parent = package()
+    name = f"{parent.name}._bindings"
+    if name not in sys.modules:
+        spec = importlib.machinery.PathFinder.find_spec(name, parent.submodule_search_locations)
+        if not (spec and spec.origin and spec.loader):
+            raise BackendUnavailable(f"{parent.name} has no bindings for this Python; install it again")
+        _libc.dlopen(os.fsencode(spec.origin), os.RTLD_NOW)  # an import would hold the GIL meanwhile
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        sys.modules[name] = module
+    return sys.modules[name]
+
+
+@contextlib.contextmanager
+def keeping_sighup() -> Iterator[None]:
+    """UCX takes that signal for itself as it loads."""
+    action = ctypes.create_string_buffer(256)
+    _libc.sigaction(signal.SIGHUP, None, action)
+    try:
+        yield
+    finally:
+        _libc.sigaction(signal.SIGHUP, action, None)
+
+
+def on(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Around a call that touches this device's memory."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def why_no_rdma(local_host: str) -> str | None:
+    """None if a link from this address should try RDMA."""
+    if not (ports := _rdma.active_rdma_ports()):
+        return "this host has no active RDMA device"
+    # The wheel's libibverbs has the provider for Mellanox and loads no other.
+    if not any(map(_rdma.is_mellanox, ports)):
+        try:
+            _rdma.load_system_verbs(ports)
+        except BackendUnavailable as error:
+            return str(error)
+    devices = os.environ.get("UCX_NET_DEVICES", "all")
+    if devices == "all" and ipaddress.ip_address(local_host).is_loopback:
+        return "a link on loopback uses no RDMA device"
+    if not devices.startswith(("all", "^")) and not any(port in devices for port in ports):
+        return f"UCX_NET_DEVICES={devices} names none of the active RDMA ports ({', '.join(ports)})"
+    transports = os.environ.get("UCX_TLS", "all")
+    if not transports.startswith("^") and not any(map(_RDMA_TRANSPORT.fullmatch, transports.split(","))):
+        return f"UCX_TLS={transports} names no RDMA transport"
+    return None
+
+
+def settings(local_host: str, *, rdma: bool) -> str:
+    """For the agent's UCX. NIXL leaves out whatever the user has set in the environment."""
+    chosen = {"USE_MT_MUTEX": "y"}  # or a poll would spin while the progress thread works
+    if rdma:
+        chosen["TLS"] = "^tcp"  # opens no port, and fails where it would otherwise fall back unseen
+    else:
+        chosen |= {
+            "NET_DEVICES": _interface(local_host),
+            "TCP_AF_PRIO": "inet6" if ":" in local_host else "inet",
+            "TCP_TX_SEG_SIZE": "1M",
+            "TCP_RX_SEG_SIZE": "1M",
+        }
+    return ",".join(f"{name}={value}" for name, value in chosen.items())
+
+
+def segment_sizes() -> dict[str, str]:
+    """The user's settings that the peer must share: larger segments than ours would overrun our buffers."""
+    return {name: value for name, value in os.environ.items() if re.fullmatch(r"UCX_.*SEG_SIZE", name)}
+
+
+def _interface(host: str) -> str:
+    if ipaddress.ip_address(host).is_loopback:
+        return "lo"
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(found.address.partition("%")[0] == host for found in addresses):
+            return name.partition(":")[0]
+    raise BackendUnavailable(f"no network interface has the address {host}")
