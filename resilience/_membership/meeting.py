@@ -2,15 +2,18 @@
 
 import datetime
 from collections.abc import Awaitable, Callable, Sequence
+from typing import Literal, TypeVar
 
 from torch._C._distributed_c10d import Store
 
-from transport._runtime import Lock, current, within
+from transport._runtime import Lock, current, fault_point, within
 
 from .._errors import GroupChanged
 from .member import Membership, new_id
 from .records import MEETING
-from .store import Put, Txn
+from .store import Put, Record, Txn
+
+T = TypeVar("T")
 
 
 class MeetingStore(Store):
@@ -31,8 +34,12 @@ class MeetingStore(Store):
         self._change(key, lambda _: _bytes(value))
 
     def get(self, key: str) -> bytes:
-        self.wait([key])
-        return self._read(key) or b""
+        # Read in the step that finds it: the keys go with their view, and Gloo crashes on an empty address.
+        found = self._run(
+            lambda: self._membership.changed.until(lambda: self._alive() and self._record(key)), None, [key]
+        )
+        fault_point("meeting.key_found")
+        return found.value
 
     def add(self, key: str, value: int) -> int:
         return int(self._change(key, lambda old: b"%d" % (int(old or 0) + value)) or 0) + value
@@ -64,10 +71,12 @@ class MeetingStore(Store):
         return self
 
     def _read(self, key: str) -> bytes | None:
-        record = self._membership.roster.records.get(self._prefix + key)
-        return record.value if record else None
+        return record.value if (record := self._record(key)) else None
 
-    def _alive(self) -> bool:
+    def _record(self, key: str) -> Record | None:
+        return self._membership.roster.records.get(self._prefix + key)
+
+    def _alive(self) -> Literal[True]:
         if reason := self._ended():
             raise GroupChanged(reason)
         return True
@@ -99,11 +108,11 @@ class MeetingStore(Store):
         return olds[landed]
 
     def _run(
-        self, work: Callable[[], Awaitable[object]], timeout: datetime.timedelta | None, keys: Sequence[str]
-    ) -> None:
+        self, work: Callable[[], Awaitable[T]], timeout: datetime.timedelta | None, keys: Sequence[str]
+    ) -> T:
         self._alive()
         seconds = (timeout or self.timeout).total_seconds() or None  # type: ignore[attr-defined]
-        self._engine.call_blocking(
+        return self._engine.call_blocking(
             lambda: within(seconds, work, lambda: f"the group's store lacks {list(keys)}")
         )
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from resilience._membership.store.embedded import EmbeddedStore
 from rl_bridge.blocking import Subscriber
 from transport import PeerLost
+from transport._runtime import inject
 
 
 @pytest.fixture
@@ -84,3 +85,11 @@ def test_a_wait_ends_with_another_ranks_write_or_names_the_key(stores):
         waiting = pool.submit(stores[0].get, "late")
         stores[1].set("late", b"\0\xff")
         assert waiting.result(10) == b"\0\xff"
+
+
+def test_a_key_that_goes_during_a_get_never_reads_as_empty(stores):
+    """A view's keys go when it ends, and Gloo takes an empty value for an address and crashes."""
+    stores[0].set("address", b"there")
+    with inject("meeting.key_found", lambda: stores[0].delete_key("address")):
+        assert stores[0].get("address") == b"there"
+    assert not stores[0].check(["address"])
