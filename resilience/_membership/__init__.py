@@ -6,7 +6,6 @@
 from .formation import ranked
 from .meeting import MeetingStore, sweep
 from .member import DIED, Membership, new_id
-from .probes import host_id, reachable
 from .records import (
     LEFT,
     MEETING,
@@ -54,12 +53,10 @@ __all__ = [
     "View",
     "Witness",
     "formation",
-    "host_id",
     "is_group",
     "new_id",
     "questions",
     "ranked",
-    "reachable",
     "records",
     "store",
     "sweep",

@@ -20,7 +20,7 @@ from transport._runtime.recorder import FAILED, Recorder
 
 from .._errors import Dropped, LayoutError
 from . import formation, questions, transactions
-from .probes import Probes, host_id, reachable
+from .probes import Probes
 from .records import LEFT, MEMBER, VIEW, Member, View
 from .roster import Roster
 from .session import Session
@@ -40,7 +40,7 @@ def new_id() -> str:
 class Membership(Session):
     def __init__(self, url: str, token: bytes, lease: float, me: Member, address: str | None) -> None:
         super().__init__(url, token, lease)
-        self.me = replace(me, lease=lease, host=host_id())
+        self.me = replace(me, lease=lease, host=self.host)
         self._address = address or os.environ.get("RL_BRIDGE_ADDRESS")
         if self._address:
             sockets.parse(self._address)
@@ -54,7 +54,7 @@ class Membership(Session):
         )
         self.may_grow: Callable[[], bool] = lambda: True
         self.duty: Callable[[], Txn | None] = lambda: None  # the owner's own record
-        self._probes = Probes(token, lease, lambda member: self.expel([member.id], DIED))
+        self._probes = Probes(self, lambda member: self.expel([member.id], DIED))
         self.writing_view = False
         self._lease_id = 0
         self._registered = self._admitted = self._lapsed = self._stalled = False
@@ -76,7 +76,7 @@ class Membership(Session):
         while clash := formation.conflicts(self.roster, self.me.team).get(self.me.id):
             other, how = clash
             self.outage = f"{how}, and that process does not answer"
-            alive = await self._probes.probe(other) if reachable(other, self.me) else None
+            alive = await self._probes.probe(other)
             if alive is False:
                 await self.expel([other.id], DIED)
             elif alive and formation.conflicts(self.roster, self.me.team).get(self.me.id) == clash:

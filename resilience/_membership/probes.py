@@ -6,22 +6,19 @@ Silence proves nothing here, and is left to the lease.
 
 import bisect
 import contextlib
-import ipaddress
-import os
-import socket
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 
 import anyio
 import msgspec
 
 from transport import TransportError
-from transport._link import Connection, Service, sockets
+from transport._link import Connection, Service
 from transport._runtime import NobodyListens, Tasks
 
 from .._errors import Dropped
 from .records import Member
 from .roster import Roster
+from .session import Session
 
 _NEIGHBOURS = 2
 
@@ -33,23 +30,11 @@ class _Identity(msgspec.Struct):
 _identities = msgspec.msgpack.Decoder(_Identity)
 
 
-def host_id() -> str:
-    try:
-        return (
-            f"{Path('/proc/sys/kernel/random/boot_id').read_text()[:8]}-{os.stat('/proc/self/ns/net').st_ino}"
-        )
-    except OSError:
-        return socket.gethostname()
-
-
-def reachable(member: Member, me: Member) -> bool:
-    """False for a loopback address on another host, which here would be somebody else's port."""
-    return member.host == me.host or not ipaddress.ip_address(sockets.parse(member.address)[0]).is_loopback
-
-
 class Probes:
-    def __init__(self, token: bytes, lease: float, on_death: Callable[[Member], Awaitable[None]]) -> None:
-        self._token, self._lease, self._on_death = token, lease, on_death
+    """The connections with which one member watches its neighbours."""
+
+    def __init__(self, session: Session, on_death: Callable[[Member], Awaitable[None]]) -> None:
+        self._session, self._on_death = session, on_death
         self._watching: dict[str, anyio.CancelScope] = {}
         self.tasks = Tasks()
 
@@ -62,7 +47,7 @@ class Probes:
         members, ring = roster.members, roster.ring
         at = bisect.bisect(ring, me.id)
         following = (ring[at : at + _NEIGHBOURS] + ring[:_NEIGHBOURS])[:_NEIGHBOURS]
-        chosen = {i for i in following if i != me.id and reachable(members[i], me)}
+        chosen = {i for i in following if i != me.id and self._session.reaches(members[i])}
         for member_id in self._watching.keys() - chosen:
             self._watching.pop(member_id).cancel()
         for member_id in chosen - self._watching.keys():
@@ -71,9 +56,7 @@ class Probes:
     async def probe(self, member: Member, *, stay: bool = False) -> bool | None:
         """Whether the member is alive, or None if there is no telling. With `stay`, wait until it is lost."""
         try:
-            connection = await Connection.dial(
-                member.address, Service.PROBE, self._token, self._lease, member.label
-            )
+            connection = await self._session.dial(member, Service.PROBE)
         except TransportError as error:
             return False if isinstance(error, NobodyListens) else None
         try:

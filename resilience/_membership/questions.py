@@ -7,6 +7,9 @@ import msgspec
 from transport import ProtocolError
 from transport._link import Connection, Service
 
+from .records import Member
+from .session import Session
+
 Topics = dict[str, Callable[[bytes], Awaitable[bytes]]]
 
 
@@ -36,15 +39,14 @@ async def answer(connection: Connection, my_id: str, topics: Topics) -> None:
         connection.post(_Answer(refusal=str(error)))
 
 
-async def ask(address: str, member: str, token: bytes, lease: float, topic: str, body: bytes = b"") -> bytes:
+async def ask(session: Session, member: Member, lease: float, topic: str, body: bytes = b"") -> bytes:
     """Raises `PeerLost` if the member is dead, or silent for `lease` seconds."""
-    peer = f"the member at {address}"
-    connection = await Connection.dial(address, Service.QUESTION, token, lease, peer)
+    connection = await session.dial(member, Service.QUESTION, lease)
     try:
-        connection.post(_Question(member, topic, body))
+        connection.post(_Question(member.id, topic, body))
         reply = await connection.receive(_answers)
     finally:
         await connection.aclose()
     if reply.refusal is not None:
-        raise ProtocolError(f"{peer} did not answer: {reply.refusal}")
+        raise ProtocolError(f"{member.label} did not answer: {reply.refusal}")
     return reply.body

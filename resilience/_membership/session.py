@@ -1,18 +1,24 @@
 """A connection to the store that comes back by itself, and the roster that it keeps current."""
 
 import functools
+import ipaddress
 import logging
+import os
+import socket
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 import anyio
 from msgspec.structs import replace
 
 from transport import AuthError, PeerLost, ProtocolError
+from transport._link import Connection, Link, Service, Settings, parse
 from transport._runtime import Signal, Tasks
 
 from . import store as _store
 from . import transactions
+from .records import Member
 from .roster import SILENT, Roster
 from .store import QUIET, Record, Store, StoreFull, Txn
 
@@ -22,12 +28,25 @@ _STEADY = 1.0  # seconds that a connection must last for the next retry to be qu
 _BATCH = 64  # writes in one transaction
 
 
+def _host_id() -> str:
+    """Equal for processes that share a loopback interface."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+        return f"{boot}-{os.stat('/proc/self/ns/net').st_ino}"
+    except OSError:
+        return socket.gethostname()
+
+
 class Session:
-    """Lives on the engine. While the store is away the roster stands still, so nobody is dropped for that."""
+    """A process's connection to a job: its store, its roster, and the way to dial its members.
+
+    It lives on the I/O thread. While the store is away the roster stands still, so nobody is dropped for that.
+    """
 
     def __init__(self, url: str, token: bytes, lease: float) -> None:
         _store.check_url(url)
         self.url, self.token, self.lease = url, token, lease
+        self.host = _host_id()
         self.roster = Roster()
         self.store: Store | None = None
         self.outage = f"no answer from {url}"
@@ -54,6 +73,29 @@ class Session:
     def notify(self) -> None:
         self.on_change()
         self.changed.notify()
+
+    def reaches(self, member: Member) -> bool:
+        """False for a loopback address on another host, which here would be somebody else's port."""
+        return member.host == self.host or not ipaddress.ip_address(parse(member.address)[0]).is_loopback
+
+    async def dial(self, member: Member | str, service: Service, lease: float | None = None) -> Connection:
+        """A control connection to a member, given by its record or its id. Raises `PeerLost` if it is gone."""
+        peer = self._locate(member)
+        return await Connection.dial(peer.address, service, self.token, lease or self.lease, peer.label)
+
+    async def link(self, member: Member | str, service: Service, settings: Settings) -> Link:
+        """As `dial`, with a backend over which the member sends bytes."""
+        peer = self._locate(member)
+        return await Link.dial(peer.address, service, settings, peer.label, sending=False)
+
+    def _locate(self, member: Member | str) -> Member:
+        if isinstance(member, str):
+            if member not in self.roster.members:
+                raise PeerLost(self.roster.fate(member))
+            member = self.roster.members[member]
+        if not self.reaches(member):
+            raise PeerLost(f"{member.label} listens on loopback on another host; give it address=")
+        return member
 
     async def write(self, decide: Callable[[], Txn | None]) -> None:
         """Commit what `decide` returns, deciding again after each conflict or outage, and see it in the roster."""

@@ -17,7 +17,6 @@ from transport._link import Connection, wire
 from transport._runtime import Tasks
 
 from .member import Membership
-from .probes import reachable
 from .records import View
 
 S = TypeVar("S", bound=msgspec.Struct)
@@ -142,14 +141,7 @@ class Team(Generic[S, O]):
 
     async def _dial(self, view: View) -> Connection:
         membership = self._membership
-        leader = membership.roster.members.get(view.members[0])
-        if leader is None:
-            raise TransportError(membership.roster.fate(view.members[0]))
-        if not reachable(leader, membership.me):
-            raise TransportError(f"{leader.label} listens on loopback on another host; give it address=")
-        connection = await Connection.dial(
-            leader.address, wire.Service.TEAM, membership.token, membership.lease, leader.label
-        )
+        connection = await membership.dial(view.members[0], wire.Service.TEAM)
         if self.view is view:
             connection.post(_Join(view.id, membership.me.id))
             if self._status:

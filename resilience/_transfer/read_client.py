@@ -10,7 +10,7 @@ from transport._link import Link, Service, Settings
 from transport._runtime import Buffer, Copies, in_thread
 
 from .._layout import Layout
-from .._membership import Member
+from .._membership import Session
 from . import protocol
 from .protocol import Refused
 from .shard_buffer import ShardBuffer
@@ -38,10 +38,10 @@ class ReadClient:
         link.control.on_end(self._mappings.clear)  # a dead trainer's snapshots must not live on here
 
     @classmethod
-    async def dial(cls, member: Member, me: Member, settings: Settings) -> "ReadClient":
-        link = await Link.dial(member.address, Service.SOURCE, settings, member.label, sending=False)
-        link.control.post(protocol.Hello(me.id))
-        return cls(link, member.id)
+    async def dial(cls, session: Session, member: str, my_id: str, settings: Settings) -> "ReadClient":
+        link = await session.link(member, Service.SOURCE, settings)
+        link.control.post(protocol.Hello(my_id))
+        return cls(link, member)
 
     async def describe(self, digest: bytes) -> Layout:
         self.link.control.post(protocol.Describe(digest))

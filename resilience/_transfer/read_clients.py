@@ -1,9 +1,9 @@
 """A subscriber's links to the members that it reads from."""
 
-from transport import BackendUnavailable, PeerLost
+from transport import BackendUnavailable
 from transport._link import Settings
 
-from .._membership import Membership, reachable
+from .._membership import Membership
 from .read_client import ReadClient
 
 _IDLE_FETCHES = 4
@@ -17,19 +17,15 @@ class ReadClients:
         self._membership, self._settings = membership, settings
 
     async def connect(self, member_id: str, origin: str) -> ReadClient:
-        key, roster, me = (member_id, origin), self._membership.roster, self._membership.me
+        key, membership, my_id = (member_id, origin), self._membership, self._membership.me.id
         if key in self.open and self.open[key].link.control.error:
             await self.open.pop(key).aclose()
         if key not in self.open:
-            if (member := roster.members.get(member_id)) is None:
-                raise PeerLost(roster.fate(member_id))
-            if not reachable(member, me):
-                raise PeerLost(f"{member.label} listens on loopback on another host; give it address=")
             try:
-                self.open[key] = await ReadClient.dial(member, me, self._settings)
+                self.open[key] = await ReadClient.dial(membership, member_id, my_id, self._settings)
             except BackendUnavailable:
                 # This error reaches the caller, and a cut inside a backend's own set-up looks just like it.
-                self.open[key] = await ReadClient.dial(member, me, self._settings)
+                self.open[key] = await ReadClient.dial(membership, member_id, my_id, self._settings)
         self.open[key].idle = 0
         return self.open[key]
 

@@ -1,7 +1,7 @@
 """What a training rank finds out before it takes a seat."""
 
 from .._errors import LayoutError
-from .._membership import DIED, MEMBER, Member, Membership, reachable
+from .._membership import DIED, MEMBER, Member, Membership
 
 
 class TrainingMembership(Membership):
@@ -9,7 +9,7 @@ class TrainingMembership(Membership):
         await super().open()
         # If all ranks of a job died, their records would lend the next one their seats, and say that it had
         # begun and lost its state.
-        while (eldest := self._eldest(leavers=True)).id != self.me.id and reachable(eldest, self.me):
+        while (eldest := self._eldest(leavers=True)).id != self.me.id and self.reaches(eldest):
             self.outage = f"{eldest.label} does not answer at {eldest.address}"
             if alive := await self._probes.probe(eldest):
                 break

@@ -8,8 +8,8 @@ from typing import TypeVar
 import anyio
 import msgspec
 
-from resilience._membership import Member, Roster, Session, host_id, questions, reachable
-from transport import ProtocolError, TransportError
+from resilience._membership import Member, Roster, Session, questions
+from transport import PeerLost, ProtocolError, TransportError
 from transport._link import LEASE, check_seconds, job_token
 from transport._runtime import IoThread, msgpack, within
 
@@ -23,7 +23,7 @@ class Observer(Session):
     def __init__(self, url: str, token: bytes, timeout: float) -> None:
         super().__init__(url, token, LEASE)
         self.timeout = timeout
-        self._me = Member("", "", None, 1, host=host_id())
+        self.silent: set[str] = set()  # those whom `each` has waited for in vain
 
     async def refresh(self) -> None:
         """Wait for the store, and learn how far every group is."""
@@ -43,12 +43,10 @@ class Observer(Session):
 
     async def ask(self, member: Member, topic: str, body: bytes = b"", *, work: float = 0.0) -> bytes:
         """Raises `TransportError`. The member has `work` more seconds to answer, as long as it is not silent."""
-        if not reachable(member, self._me):
-            raise TransportError("it listens on loopback on another host")
         limit, lease = self.timeout + work, min(max(self.timeout, 0.05), 3600.0)
         with anyio.move_on_after(limit):
-            return await questions.ask(member.address, member.id, self.token, lease, topic, body)
-        raise TransportError(f"it did not answer within {limit:g} s (frozen, cut off or overloaded)")
+            return await questions.ask(self, member, lease, topic, body)
+        raise PeerLost(f"it did not answer within {limit:g} s (frozen, cut off or overloaded)", silent=True)
 
     async def each(
         self, members: Iterable[Member], work: Callable[[Member], Awaitable[T]]
@@ -65,6 +63,8 @@ class Observer(Session):
                     results[member.id] = await work(member)
                 except TransportError as error:
                     errors[member.id] = str(error)
+                    if isinstance(error, PeerLost) and error.silent:
+                        self.silent.add(member.id)
 
         async with anyio.create_task_group() as workers:
             for _ in range(min(_AT_ONCE, len(waiting))):
@@ -102,6 +102,8 @@ class Survey:
     """The members that were live at the start, by id. Each is in `answers` or in `errors`."""
     answers: dict[str, bytes]
     errors: dict[str, str]
+    silent: set[str]
+    """Of those in `errors`, the ones that gave no sign in time."""
 
 
 def survey(
@@ -116,4 +118,4 @@ def survey(
             return asked, *await observer.each(asked.values(), lambda m: observer.ask(m, topic, body))
 
         found = engine.call_blocking(work)
-    return Survey(observer.roster, *found)
+    return Survey(observer.roster, *found, observer.silent)

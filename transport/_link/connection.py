@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import fcntl
 import logging
 import math
@@ -21,7 +22,6 @@ from . import sockets, wire
 T = TypeVar("T")
 log = logging.getLogger("transport")
 LEASE = 5.0
-HUNG_UP = "its connection closed"
 _BEATS_PER_LEASE = 5
 _MAX_BACKLOG = 4 * wire.MAX_FRAME
 _READ = 1 << 16  # more than a TLS record, so that none is left half read where no poll would see it
@@ -62,6 +62,7 @@ class Connection:
         self.lease = lease
         self.local_host: str = sock.getsockname()[0]
         self.error: TransportError | None = None
+        self.hung_up = False  # the peer closed it, which is then the error
         self.encrypted = isinstance(sock, ssl.SSLSocket)
         self._sock = sock
         self._frames = wire.Frames()
@@ -112,7 +113,7 @@ class Connection:
 
     def check(self) -> None:
         if self.error:
-            raise type(self.error)(*self.error.args)
+            raise copy.copy(self.error)
 
     def violation(self, what: str) -> ProtocolError:
         """End the connection because the peer broke the protocol, and return the error to raise."""
@@ -189,7 +190,8 @@ class Connection:
         except BlockingIOError:
             return False
         if not data:
-            raise PeerLost(HUNG_UP)
+            self.hung_up = True
+            raise PeerLost("its connection closed")
         self._heard = time.monotonic()
         for body in self._frames.feed(data):
             if self._peer_lease is None:
@@ -219,6 +221,8 @@ class Connection:
             now = time.monotonic()  # before the read, in case this very process is the one that stalls
             self._read()
             if now - self._heard >= self.lease:
-                raise PeerLost(f"it was silent for the whole lease of {self.lease:g} s (frozen or cut off)")
+                raise PeerLost(
+                    f"it was silent for the whole lease of {self.lease:g} s (frozen or cut off)", silent=True
+                )
             if not self._outbox:
                 self.post_frame(wire.HEARTBEAT)

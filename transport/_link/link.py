@@ -1,5 +1,6 @@
 """A link: a control connection, and the backend that moves bytes one way beside it."""
 
+import copy
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -8,7 +9,7 @@ import anyio
 from .._runtime import Lock, PeerLost, TransportError, in_thread
 from ..backends import Backend
 from . import negotiation, sockets
-from .connection import HUNG_UP, Connection
+from .connection import Connection
 from .negotiation import Settings
 from .server import Server
 from .wire import Service
@@ -56,9 +57,9 @@ class Link:
                 reason = TransportError(f"a transfer with {self.control.peer} failed: {error!r}")
             self.control.fail(reason)
             first = self.control.error or reason
-            if isinstance(error, TransportError) and str(first).endswith(HUNG_UP):
+            if isinstance(error, TransportError) and self.control.hung_up:
                 first = reason  # the peer may have hung up only because this end's backend had failed
-            raise type(first)(*first.args) from error
+            raise copy.copy(first) from error
         finally:
             self._turn.release()
 

@@ -1,6 +1,7 @@
 """Addresses, tokens, and non-blocking sockets up to the end of the handshake."""
 
 import contextlib
+import copy
 import errno
 import ipaddress
 import os
@@ -114,12 +115,13 @@ async def dial(
         except (OSError, TransportError) as error:
             raise explained(error, f"cannot reach {peer}") from None
         return sock
-    raise PeerLost(f"cannot reach {peer}: no answer within {patience:g} s")
+    raise PeerLost(f"cannot reach {peer}: no answer within {patience:g} s", silent=True)
 
 
 def explained(error: Exception, context: str) -> TransportError:
-    kind = type(error) if isinstance(error, TransportError) else PeerLost
-    return kind(f"{context}: {error}")
+    longer = copy.copy(error) if isinstance(error, TransportError) else PeerLost()
+    longer.args = (f"{context}: {error}",)
+    return longer
 
 
 async def _connect(host: str, port: int) -> socket.socket:

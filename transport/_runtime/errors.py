@@ -5,6 +5,11 @@ class TransportError(Exception):
 class PeerLost(TransportError):
     """The peer died, went silent for longer than the lease, left early or cannot be reached."""
 
+    def __init__(self, *args: object, silent: bool = False) -> None:
+        super().__init__(*args)
+        self.silent = silent
+        """It gave no sign in time, so it may be frozen or cut off rather than dead."""
+
 
 class ProtocolError(TransportError):
     """The peer speaks another protocol or version, broke a limit, or its data was damaged."""

@@ -14,7 +14,7 @@ import torch
 
 from resilience import Box, LayoutError
 from resilience._layout import Layout, Piece, planner
-from resilience._membership import Membership, View, reachable
+from resilience._membership import Membership, View
 from transport import PeerLost
 from transport._link import Connection, Service
 from transport._runtime import DTYPES, Tasks, in_thread
@@ -195,7 +195,7 @@ class Exchange:
         if connection and connection.error:
             await connection.aclose()
             connection = None
-        connection = connection or await self._dial(member)
+        connection = connection or await self._membership.dial(member, Service.EXCHANGE)
         try:
             connection.post(request)
             reply: msgspec.Struct = await connection.receive(replies)
@@ -206,16 +206,6 @@ class Exchange:
             raise
         self._connections[member] = connection
         return reply
-
-    async def _dial(self, member: str) -> Connection:
-        membership = self._membership
-        if (peer := membership.roster.members.get(member)) is None:
-            raise PeerLost(membership.roster.fate(member))
-        if not reachable(peer, membership.me):
-            raise PeerLost(f"{peer.label} listens on loopback on another host; give it address=")
-        return await Connection.dial(
-            peer.address, Service.EXCHANGE, membership.token, membership.lease, peer.label
-        )
 
 
 def _fits(request: Request, reply: object, wants: Layout) -> bool:

@@ -2,7 +2,7 @@
 
 from resilience._agreement import catalog
 from resilience._layout import Entry, Layout
-from resilience._membership import TRAINER, Member, Session, host_id, new_id, reachable
+from resilience._membership import TRAINER, Session, new_id
 from resilience._transfer import ReadClient, Refused
 from transport import TransportError
 from transport._link import Settings
@@ -11,7 +11,6 @@ from transport._runtime import IoThread, within
 
 class _Asking(Session):
     async def entries(self, settings: Settings) -> list[Entry]:
-        me = Member(new_id(), "", None, 1, host=host_id())
         while True:
             self.check()
             self.outage = "no live member holds a complete version"
@@ -19,10 +18,10 @@ class _Asking(Session):
             holdings = versions[max(versions)] if versions else ()
             published = [holding for holding in holdings if members[holding.member].team == TRAINER]
             whole = published and len(published) == members[published[0].member].world_size
-            holders = {h.digest: members[h.member] for h in (published if whole else holdings)}
+            holders = {h.digest: h.member for h in (published if whole else holdings)}
             try:
                 layouts = [
-                    await _describe(member, digest, me, settings) for digest, member in holders.items()
+                    await _describe(self, member, digest, settings) for digest, member in holders.items()
                 ]
             except (TransportError, Refused) as error:
                 self.outage = str(error)
@@ -32,10 +31,8 @@ class _Asking(Session):
             await self.changed.wait(0.5)
 
 
-async def _describe(member: Member, digest: bytes, me: Member, settings: Settings) -> Layout:
-    if not reachable(member, me):
-        raise TransportError(f"{member.label} listens on loopback on another host; give it address=")
-    source = await ReadClient.dial(member, me, settings)
+async def _describe(session: Session, member: str, digest: bytes, settings: Settings) -> Layout:
+    source = await ReadClient.dial(session, member, new_id(), settings)
     try:
         return await source.describe(digest)
     finally:

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from resilience._membership import Member, Roster, Witness, host_id, reachable
+from resilience._membership import Member, Roster, Witness
 from transport._runtime.recorder import MAX_BYTES, SUFFIX, Dump, Event, Owner, Recorder, format
 
 from ..._job import survey
@@ -83,15 +83,15 @@ def from_job(url: str, timeout: float) -> Evidence:
     for member_id, answer in found.answers.items():
         evidence.add(f"the answer of {found.asked[member_id].label}", answer)
     evidence.running = {dump.header.owner.id for dump in evidence.dumps}
-    me, silent = Member("", "", None, 1, host=host_id()), []
+    silent = []
     for member_id, error in found.errors.items():
         if member := roster.members.get(member_id):
             # One that keeps its lease all the while is alive, and it is this tool that cannot get through.
-            if reachable(member, me) and member.lease >= timeout and ("within" in error or "silent" in error):
+            if member_id in found.silent and member.lease >= timeout:
                 silent.append(member)
             else:
                 evidence.problems.append(f"{member.label} gave no dump: {error}")
-    evidence.listed = _listed(roster, me, silent)
+    evidence.listed = _listed(roster, silent)
     if not (found.asked or roster.departed):
         evidence.problems.append(
             "the job has no members; for one that has ended, give its RL_BRIDGE_TRACE_DIR"
@@ -99,10 +99,10 @@ def from_job(url: str, timeout: float) -> Evidence:
     return evidence
 
 
-def _listed(roster: Roster, me: Member, silent: list[Member]) -> list[Event]:
+def _listed(roster: Roster, silent: list[Member]) -> list[Event]:
     """The roster as a member would have recorded it. It speaks for those whom no live member has known."""
     recorder = Recorder(Owner("", ""))
-    witness = Witness(recorder, me)
+    witness = Witness(recorder, Member("", "", None, 1))
     witness.connected(roster)
     for member in roster.departed.values():
         witness.note_departure(member, member.gone or "")
