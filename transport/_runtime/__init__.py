@@ -16,7 +16,7 @@ from .faults import fault_point, inject
 from .io_thread import IoThread, Undo, current, finished
 from .memory import CPU, Buffer, empty, host_view, map_fd, memfd, move, offsets
 from .ranges import RangeTable
-from .tasks import Lock, Signal, Tasks, in_thread, within
+from .tasks import Lock, Signal, Tasks, in_thread, together, within
 from .tensors import DTYPE_NAMES, DTYPES, as_tensor, bits, flat_range, is_lazy, repeats_elements, typed
 
 __all__ = [
@@ -61,6 +61,7 @@ __all__ = [
     "recorder",
     "recording",
     "repeats_elements",
+    "together",
     "typed",
     "within",
 ]

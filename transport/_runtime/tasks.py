@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
 import anyio
@@ -111,6 +111,37 @@ async def in_thread(job: Callable[[], T], abort: Callable[[], None] | None = Non
         with anyio.CancelScope(shield=True):
             await finished(future)
     return future.result()
+
+
+async def together(jobs: Iterable[Callable[[], Awaitable[object]]], grace: float = 0.0) -> None:
+    """Run jobs side by side. The first error cancels the others and is raised as it is, not in a group.
+
+    After an error or a cancellation, the jobs that still run have `grace` seconds to end by themselves.
+    """
+    scopes: list[anyio.CancelScope] = []
+    errors: list[Exception] = []
+
+    async def run(job: Callable[[], Awaitable[object]], scope: anyio.CancelScope) -> None:
+        with scope:
+            try:
+                await job()
+            except Exception as error:
+                errors.append(error)
+        scopes.remove(scope)
+        ended.notify()
+
+    ended = Signal()
+    async with anyio.create_task_group() as group:
+        for job in jobs:
+            scopes.append(anyio.CancelScope(shield=True))
+            group.start_soon(run, job, scopes[-1])
+        try:
+            await ended.until(lambda: errors or not scopes)
+        finally:
+            for scope in scopes:
+                scope.deadline = anyio.current_time() + grace
+    if errors:
+        raise errors[0]
 
 
 async def within(timeout: float | None, work: Callable[[], Awaitable[T]], late: Callable[[], str]) -> T:
