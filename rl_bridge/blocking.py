@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
+from resilience import RunFinished
+
 from . import _job, _publisher, _subscriber
 from ._job import Change, Member
 from ._member import Statistics, drive
@@ -152,8 +154,18 @@ class Subscriber(_Blocking[_subscriber.Subscriber]):
         return drive(self._inner.sync(min_version, timeout=timeout))
 
     def poll(self) -> Staged | None:
-        staged = drive(self._inner.poll())
-        return Staged(staged) if staged else None
+        return drive(self._inner._poll(Staged))
+
+    def invalidate(self) -> None:
+        self._inner.invalidate()
+
+    def __iter__(self) -> Iterator[int]:
+        while True:
+            try:
+                version = self.sync()
+            except RunFinished:
+                return
+            yield version
 
     def statistics(self) -> Statistics:
         return self._inner.statistics()

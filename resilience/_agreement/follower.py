@@ -42,7 +42,9 @@ class Follower:
         trouble = (self.order.trouble if self.order.round else old.trouble) if grown else None
         self.view, self.order = view, Order()
         stays = {calls.history: Stay(calls.stays, calls.stayed_on)} if grown and calls.stayed_on else {}
-        self.status = Status(old.ask, old.polling, old.holding, old.experienced, stays, trouble)
+        self.status = Status(
+            old.ask, old.polling, old.holding, old.discarded, old.experienced, stays, trouble
+        )
         self._has(self._present if grown else None)
 
     def hear(self, order: Order) -> None:
@@ -99,11 +101,19 @@ class Follower:
         self._set(holding=None)
         self._has(None)
 
+    def has(self, stamp: Stamp | None) -> bool:
+        """Whether the group takes this rank to have that version."""
+        return stamp is not None and stamp == self._present
+
+    def discarded(self, discarded: bool) -> None:
+        """Calls that the group has answered with the present version stay answered, to keep the ranks in step."""
+        self._set(holding=None, discarded=discarded)
+
     def settle(
         self, offer: Offer, outcome: Outcome, complaint: str = "", holding: Holding | None = None
     ) -> None:
         if outcome is Outcome.APPLIED:
-            self._set(holding=holding, experienced=True)
+            self._set(holding=holding, discarded=False, experienced=True)
         if self.open(offer):
             self._set(settled=offer.round, outcome=outcome, complaint=complaint)
             if outcome is Outcome.APPLIED:

@@ -11,6 +11,10 @@ from .messages import Ask, Failure, Fault, Order, Outcome, Phase, Status, Stay, 
 from .retries import Retries
 
 _NEXT_RUN_WAIT = 0.25  # a new run's first version may have been published and not yet announced
+_FINISHED = Failure(Fault.FINISHED, "the run has finished")
+_LOST = Failure(
+    Fault.OTHER, "the weights were discarded, the run has finished, and nobody holds its last version"
+)
 
 
 class Leader:
@@ -57,6 +61,8 @@ class Leader:
             if paused and self.order.phase in (Phase.IDLE, Phase.READY):
                 break
             _STEPS[self.order.phase](self, catalog)
+        if self.order.phase is not Phase.OFFER:
+            self._set(discarded=tuple(member for member in self._ranks if statuses[member].discarded))
         if _closing(catalog) or self._reshaping:  # only those who are leaving need to know
             self.progress = replace(self.progress, staged=self._staged)
         return self.order
@@ -73,13 +79,13 @@ class Leader:
             self._begin(Phase.FETCH, target, holdings=catalog.versions[target], strict=self._strict)
         elif target is None and self._finished(catalog):
             self._told_finished = self._current
-            self._begin(Phase.FENCE, self._current, failure=Failure(Fault.FINISHED, "the run has finished"))
+            self._begin(Phase.FENCE, self._current, failure=_LOST if self._discarded else _FINISHED)
         elif target is None:
             self._set(waiting=self._why_none(catalog))
 
     def _fetch(self, catalog: Catalog) -> None:
         stamp = self.order.stamp
-        if stamp is None or _superseded(stamp, catalog):
+        if stamp is None or not self._lacks(stamp) or _superseded(stamp, catalog):
             return self._rest()
         ended = [(rank, s.failure) for rank, s in enumerate(self._statuses) if s.fetched == self.order.round]
         failures = [(failure.fault, rank, failure.reason) for rank, failure in ended if failure]
@@ -107,7 +113,7 @@ class Leader:
     def _ready(self, catalog: Catalog) -> None:
         stamp, target = self.order.stamp, self._target(catalog)
         outdated = stamp and target and target > stamp and self._due(target, catalog)
-        if stamp is None or outdated or _superseded(stamp, catalog):
+        if stamp is None or outdated or not self._lacks(stamp) or _superseded(stamp, catalog):
             self._rest()
         elif self._wanted(stamp, catalog):
             self._set(phase=Phase.FENCE)
@@ -126,7 +132,7 @@ class Leader:
             at.pop("", None)  # newcomers have nothing to decode yet, and each began to poll at its own time
         self._history, self._strict = history(self.progress.view, self.order.round), True
         trouble = self.order.trouble if self.order.failure else None  # each rank keeps it until it applies
-        return self._set(phase=Phase.OFFER, at=at, waiting="", trouble=trouble)
+        return self._set(phase=Phase.OFFER, at=at, waiting="", trouble=trouble, discarded=())
 
     def _offer(self, catalog: Catalog) -> None:
         stamp = self.order.stamp
@@ -173,6 +179,13 @@ class Leader:
         """A group that has served fills its new layout unasked, while the holders are still there."""
         return not self._history and any(s.experienced for s in self._statuses)
 
+    @property
+    def _discarded(self) -> bool:
+        return any(s.discarded for s in self._statuses)
+
+    def _lacks(self, stamp: Stamp) -> bool:
+        return self._current is None or stamp > self._current or (stamp == self._current and self._discarded)
+
     def _wanted(self, stamp: Stamp, catalog: Catalog) -> bool:
         last = catalog.head is not None and catalog.head.finished
         return self._polled or any(self.order.failure or last or ask.suits(stamp) for ask in self._asks)
@@ -183,7 +196,7 @@ class Leader:
         options = [
             stamp
             for stamp in catalog.versions
-            if (self._current is None or stamp > self._current)
+            if self._lacks(stamp)
             and (
                 any(ask.suits(stamp) for ask in asks)
                 or (eager and (self._declined is None or stamp > self._declined))
@@ -204,7 +217,7 @@ class Leader:
 
     def _stay(self, catalog: Catalog, present: Stamp | None) -> None:
         """Answer the asks that the present version satisfies. The same answer goes to the same ask of each rank."""
-        if present is None or _superseded(present, catalog):
+        if present is None or self._discarded or _superseded(present, catalog):
             return
         for ask in self._asks:
             content = (ask.history, ask.content) == (self._history, present)
@@ -221,7 +234,7 @@ class Leader:
             return False
         if head.stamp != self._current:
             return any(not ask.suits(head.stamp) for ask in self._asks)
-        unmet = any(ask.content is None for ask in self._asks)
+        unmet = any(ask.content is None or self._discarded for ask in self._asks)
         return unmet or (self._polled and self._told_finished != self._current)
 
     def _why_none(self, catalog: Catalog) -> str:
@@ -230,7 +243,7 @@ class Leader:
         if catalog.head is None:
             return "no version is complete yet: every trainer rank must publish it"
         newest = catalog.head.stamp
-        if newest in catalog.versions or newest == self._current:
+        if newest in catalog.versions or not self._lacks(newest):
             return f"the newest complete version is {newest.version}"
         return f"no live member holds version {newest.version}"
 

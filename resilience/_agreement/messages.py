@@ -77,6 +77,7 @@ class Status(msgspec.Struct, frozen=True, omit_defaults=True):
     ask: Ask | None = None
     polling: bool = False
     holding: Holding | None = None  # what its live weights can serve
+    discarded: bool = False  # its weights no longer hold what it applied
     experienced: bool = False  # it has applied a version, in any layout
     # What it brings along when the group grows, since a slower rank may not have heard it.
     stays: dict[str, Stay] = {}
@@ -101,4 +102,5 @@ class Order(msgspec.Struct, frozen=True, omit_defaults=True):
     at: dict[str, int] = {}  # the poll that returns the offer, for each history of offers
     stays: dict[str, Stay] = {}  # for each history
     trouble: str | None = None  # why the ranks' weights cannot be trusted to match
+    discarded: tuple[str, ...] = ()  # the members whose weights must be filled again
     waiting: str = ""  # for the message of a timeout

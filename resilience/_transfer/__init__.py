@@ -8,7 +8,7 @@ from .read_client import ReadClient
 from .read_clients import ReadClients
 from .relay import _WORTH
 from .serving import Serving
-from .shard_buffer import Describer, Narrowing, ShardBuffer, check_no_overlap
+from .shard_buffer import Describer, Narrowing, ShardBuffer, Shards, check_no_overlap
 from .snapshot_refs import Lendable, Loan, Meter
 from .staging import Fill, Landing, Place
 from .target import Target
@@ -36,6 +36,7 @@ __all__ = [
     "Request",
     "Serving",
     "ShardBuffer",
+    "Shards",
     "Target",
     "check_no_overlap",
 ]

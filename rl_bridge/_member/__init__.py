@@ -17,6 +17,7 @@ from .counters import Counters, OperationStatistics, PeerStatistics, Statistics,
 from .front import Front, drive, label, seconds, whole_number
 from .reporting import RECENT, STATUS, Departure, Report
 from .role import Joining, Role, entered
+from .sample import Sample
 
 __all__ = [
     "CHECKSUMS",
@@ -39,6 +40,7 @@ __all__ = [
     "Readable",
     "Report",
     "Role",
+    "Sample",
     "Statistics",
     "Unreadable",
     "drive",

@@ -1,6 +1,7 @@
 """`Subscriber`: a generator rank's weights, and its part in its group's choice of version."""
 
 from .elastic import GroupView
-from .subscriber import Staged, Subscriber
+from .staged import Staged
+from .subscriber import Subscriber
 
 __all__ = ["GroupView", "Staged", "Subscriber"]

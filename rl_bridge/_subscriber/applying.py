@@ -1,64 +1,108 @@
 """What a generator rank's weights hold, and the one place that writes to them."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 
 import anyio
 
+from resilience._agreement import Offer
 from resilience._membership import Holding, Stamp
-from resilience._transfer import Fetched, Fetcher, Landing, Live, Refused, Request, Target
+from resilience._transfer import Fetched, Fetcher, Landing, Live, Refused, Request, ShardBuffer, Target
 from transport import PeerLost
-from transport._runtime import in_thread
+from transport._runtime import fault_point, in_thread
+
+from .._member import Sample
+from .state import COPYING, TRANSITIONS, WITH_VERSION, Event, State
 
 
 class Applying:
-    def __init__(self, fetcher: Fetcher, *, lends: bool) -> None:
+    """A generator rank's weights, the version in them, and the apply that is under way."""
+
+    def __init__(self, *, lends: bool) -> None:
+        self.state = State.EMPTY
         self.target: Target | None = None  # the last one that was written whole
-        self.stamp: Stamp | None = None  # None from the first write of an apply until its last
+        self.written: Offer | None = None  # what it was written with
         self.live: Live | None = None
-        self._fetcher, self._lends = fetcher, lends
+        self._lends = lends
+        self._sample: tuple[ShardBuffer, Sample] | None = None
+        self._sampled: int | None = None  # the sample's digest at the end of the last apply
+        self._lock = threading.Lock()  # events come from the I/O thread, a worker and the caller
+
+    @property
+    def stamp(self) -> Stamp | None:
+        """The version that the weights hold."""
+        return self.written.stamp if self.state in WITH_VERSION and self.written else None
+
+    @property
+    def copying(self) -> bool:
+        return self.state in COPYING
+
+    def note(self, event: Event) -> None:
+        with self._lock:
+            self.state = TRANSITIONS[self.state][event]
+            if self.state not in WITH_VERSION and (live := self.live):
+                live.valid = False
 
     def holding(self, member: str) -> Holding | None:
         """What these weights can serve to others."""
-        live = self.live
-        return Holding(member, self.stamp, live.layout.digest) if self.stamp and live and live.valid else None
+        stamp, live = self.stamp, self.live
+        return Holding(member, stamp, live.layout.digest) if stamp and live and live.valid else None
 
     def holder_of(self, stamp: Stamp | None) -> Live | None:
         return self.live if self.stamp == stamp else None
 
-    def forget(self) -> None:
-        self.stamp = self.live = None
-
     async def write(
-        self, request: Request, fetched: Fetched, stamp: Stamp, prepare: Callable[[], None]
+        self, offer: Offer, fetcher: Fetcher, request: Request, fetched: Fetched, prepare: Callable[[], None]
     ) -> Live:
         """Copy a fetched version into the weights, after `prepare`. A cancellation waits for it."""
         target, streamed = request.target, fetched.reserved
 
         def put(*landings: Landing) -> None:
             copies = [landing.copies(target) for landing in landings]
-            if live := self.live:
-                live.valid = False
-            self.stamp = None
+            self.note(Event.WRITE)
             for batch in copies:
                 batch.run()
 
         def write() -> None:
             prepare()
             put(*fetched.landings)
+            fault_point("apply.written")
+            self.take_sample(target)
 
-        if streamed:
-            await in_thread(prepare)
-            with anyio.CancelScope(shield=True):
-                fetched = await self._stream(replace(request, strict=False, reserve=False, writer=put))
-        await in_thread(write)
-        self.target, self.stamp, self.live = target, stamp, Live(target.stock)
+        if self.state is State.WRITTEN or self.copying:
+            raise RuntimeError("another apply is under way on this subscriber; call them one at a time")
+        self.note(Event.BEGIN)
+        try:
+            if streamed:
+                await in_thread(prepare)
+                with anyio.CancelScope(shield=True):
+                    fetched = await fetcher.fetch(replace(request, strict=False, reserve=False, writer=put))
+            await in_thread(write)
+        except BaseException as error:
+            self.note(Event.FAIL)
+            if not isinstance(error, Refused):
+                raise
+            state = "are as they were" if self.stamp else "are unusable until the next sync"
+            raise PeerLost(f"the version could not be read, and the weights {state}: {error}") from None
+        self.target, self.written, self.live = target, offer, Live(target.stock)
         self.live.valid = self._lends and not streamed
+        self.note(Event.FINISH)
         return self.live
 
-    async def _stream(self, request: Request) -> Fetched:
-        try:
-            return await self._fetcher.fetch(request)
-        except Refused as refusal:
-            state = "are as they were" if self.stamp else "are unusable until the next sync"
-            raise PeerLost(f"the version could not be read, and the weights {state}: {refusal}") from None
+    def take_sample(self, target: Target) -> None:
+        """Remember what the weights look like now. Runs on a worker."""
+        self._sampled = self._digest(target.stock)
+
+    def intact(self, target: Target) -> bool:
+        """Whether they still look so. Runs on a worker."""
+        return self._sampled is not None and self._sampled == self._digest(target.stock)
+
+    def close(self) -> None:
+        """Let go of the caller's weights."""
+        self.live = self.target = self._sample = None
+
+    def _digest(self, stock: ShardBuffer) -> int | None:
+        if self._sample is None or self._sample[0] is not stock:
+            self._sample = stock, Sample(list(stock.flat()))
+        return self._sample[1].digest()

@@ -15,7 +15,7 @@ def readable(applying: Applying, membership: Membership, *, serve: bool) -> dict
     target, stamp, live = applying.target, applying.stamp, applying.live
     if target is None or stamp is None:
         raise Unreadable(
-            "it is in the middle of an apply, or its last one failed"
+            "it is in the middle of an apply, its last one failed, or its weights were discarded"
             if target
             else "it has applied no version"
         )

@@ -35,13 +35,7 @@ class Round:
     request: Request | None = None
     fetched: Fetched = field(default_factory=Fetched)
     error: Exception | None = None  # why the fetch has failed on this rank
-    writing: bool = False
     live: Live | None = None  # set once it is written
-
-    @property
-    def begun(self) -> bool:
-        """Whether its apply has."""
-        return self.writing or self.live is not None
 
 
 class Rounds:
@@ -140,7 +134,7 @@ class Rounds:
     async def _free(self, round: Round) -> None:
         """Fingerprint what was applied, while the bytes that it came from are still there, and let those go."""
         try:
-            await self._changed.until(lambda: not round.writing)
+            await self._changed.until(lambda: not self._applying.copying)
             if (live := round.live) and round.request:
                 target = round.request.target
                 if self.current is None and not self._stopped:

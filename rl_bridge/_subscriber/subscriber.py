@@ -1,19 +1,18 @@
 """The generator's side."""
 
-import functools
 import inspect
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any, Self, TypeVar
 
 import torch
 
-from resilience import Dropped, GroupChanged, LayoutError, RunFinished
+from resilience import GroupChanged, LayoutError, RunFinished
 from resilience._agreement import Offer
 from resilience._membership import Member, new_id
 from resilience._transfer import Target
 from transport._link import LEASE, Settings
-from transport._runtime import Ready, within
+from transport._runtime import fault_point, within
 from transport._runtime.recorder import DONE
 
 from .._member import Front, Statistics, seconds, statistics, whole_number
@@ -21,93 +20,11 @@ from .._member import front as _front
 from .._weights import Weights, resolve
 from .elastic import GroupView
 from .elastic_weights import Shape
-from .rounds import Round
+from .staged import Destination, Staged
+from .state import Event
 from .subscribing import Subscribing
 
-
-class Staged:
-    """A version that every rank of the group has fetched. Apply it or discard it, on every rank."""
-
-    def __init__(self, subscriber: "Subscriber", offer: Offer, round: Round | None) -> None:
-        self._subscriber, self._front = subscriber, subscriber._front
-        self._core, self._offer, self._round = self._front.core, offer, round
-        self._written = False
-
-    @property
-    def version(self) -> int:
-        return self._offer.stamp.version if self._offer.stamp else 0
-
-    async def apply(self) -> int:
-        """Copy it into the weights, run `on_apply`, and return its version. It needs no peer."""
-        if self._round and self._offer.round:
-            with self._core.membership.recorder.operation("apply", **self._fields()):
-                await self._write(self._round)
-        elif self._core.applying.stamp != self._offer.stamp:  # the weights had it already when it was fetched
-            raise RuntimeError(f"the weights no longer hold version {self.version}; fetch again")
-        return self.version
-
-    def discard(self) -> "_Done":
-        """Drop it, and leave the weights as they are. Awaiting the result is allowed, and not needed."""
-        if not self._written:
-            self._core.membership.recorder.note("discard", **self._fields())
-        self._front.soon(self._core.discard, self._offer)
-        return _Done()
-
-    def _fields(self) -> dict[str, Any]:
-        stamp, view = self._offer.stamp, self._core.membership.view
-        request = self._round.request if self._round else None
-        return {
-            "run": stamp.run if stamp else None,
-            "version": self.version,
-            "epoch": view.epoch if view else None,
-            "tensors": len(request.target.layout.entries) if request else 0,
-        }
-
-    async def _write(self, round: Round) -> None:
-        front, core, offer = self._front, self._core, self._offer
-        target = request.target if (request := round.request) else None
-        try:
-            shards = resolve(target.weights, reshard=True) if target else {}
-        except Exception as error:
-            await front.read(functools.partial(core.conclude, offer, error))
-            raise
-        ready = Ready(shard.tensor for parts in shards.values() for shard in parts)
-
-        def prepare() -> None:
-            if target:
-                target.refresh(shards)
-            ready.wait()
-
-        wrote = False
-
-        async def write() -> None:
-            nonlocal wrote
-            await core.write(offer, round, prepare)
-            self._subscriber._applied, wrote = target, True
-
-        try:
-            await front.attend(write)
-        except KeyboardInterrupt:  # a second Ctrl-C does not wait for the engine by itself
-            await front.outlast(lambda: core.changed.until(lambda: not round.writing))
-            raise
-        finally:
-            if wrote:  # even if the caller was cancelled meanwhile
-                self._written = True
-                with front.shield():
-                    await self._run_hook()
-
-    async def _run_hook(self) -> None:
-        try:
-            await self._subscriber._tell(self.version)
-        except BaseException as error:
-            await self._front.read(functools.partial(self._core.conclude, self._offer, error))
-            raise
-        self._front.soon(self._core.conclude, self._offer, None)
-
-
-class _Done:
-    def __await__(self) -> Any:
-        return iter(())
+S = TypeVar("S")
 
 
 class Subscriber:
@@ -159,14 +76,11 @@ class Subscriber:
         else:
             given, floor = Target(weights, resolve(weights), position, world_size), None
 
-        self._fixed = given if isinstance(given, Target) else None
+        fixed = given if isinstance(given, Target) else None
         self._declared = (rank if rank is None else position, world_size)
         self._group = group or f"generator-{new_id()[:8]}"
-        self._on_apply = on_apply
-        self._in_hook: int | None = None  # the thread or task that is
-        self._applied: Target | None = None
         staged_on = _front.device_or_none(staging_device)
-        device = staged_on or (self._fixed.device if self._fixed else None)
+        device = staged_on or (fixed.device if fixed else None)
         joining = _front.joining(url, backend, token, lease, device, address, linger, join_timeout)
         limit = None if memory_limit is None else whole_number("memory_limit", memory_limit)
         shape = Shape(given, on_group_change, limit, staged_on, Settings.checked().device)
@@ -180,6 +94,7 @@ class Subscriber:
 
         self._front = Front("subscriber", make)
         self._front.attendance = joining.settings.attendance
+        self._destination = Destination(self._front, fixed, on_apply)
 
     @property
     def group(self) -> str:
@@ -201,24 +116,18 @@ class Subscriber:
 
     @property
     def version(self) -> int | None:
-        """What the weights hold. None before the first apply, and after one that failed part of the way."""
+        """What the weights hold. None before the first apply, after one that failed, and after `invalidate`."""
         stamp = self._front.last.applying.stamp if self._front.last else None
         return stamp.version if stamp else None
 
     @property
     def usable(self) -> bool:
         """Whether, as far as this rank has heard, the whole group is there and holds `version`."""
-        core = self._front.last
-        return bool(
-            core
-            and core.applying.stamp
-            and not core.trouble
-            and not isinstance(core.membership.error, Dropped)
-        )
+        return self._front.last is not None and self._front.last.usable
 
     @property
     def _target(self) -> Target | None:
-        return self._applied or self._fixed
+        return self._destination.target
 
     async def __aenter__(self) -> Self:
         await self._front.enter()
@@ -226,6 +135,15 @@ class Subscriber:
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         await self._front.exit(error)
+
+    async def __aiter__(self) -> AsyncIterator[int]:
+        """Sync again and again, until the trainer has called `finish()`."""
+        while True:
+            try:
+                version = await self.sync()
+            except RunFinished:
+                return
+            yield version
 
     async def fetch(self, min_version: int | None = None, *, timeout: float | None = None) -> Staged:
         """Stage the newest complete version, while the weights stay as they are."""
@@ -248,40 +166,61 @@ class Subscriber:
                     raise
                 continue
             except BaseException:
-                await self._front.call(lambda: self._front.core.take_back(staged._offer), shield=True)  # noqa: B023
+                self._front.soon(self._front.core.take_back, staged._offer)
                 raise
             if deadline.met_by(staged):
                 return staged.version
 
     async def poll(self) -> Staged | None:
         """Fetch in the background from now on. The nth call gives the same answer on every rank of the group."""
-        core = self._front.core
+        return await self._poll(lambda staged: staged)
 
-        async def poll() -> tuple[Offer | None, Round | None]:
-            return await core.poll(), core.rounds.current
-
-        offer, round = await self._front.call(poll, undo=lambda taken: core.take_back(taken[0]))
-        return Staged(self, offer, round) if offer else None
+    def invalidate(self) -> None:
+        """Say that the weights were discarded or overwritten, so that the next sync writes them again."""
+        if core := self._front.last:
+            core.applying.note(Event.INVALIDATE)
+            self._front.soon(core.invalidated)
 
     def statistics(self) -> Statistics:
         return statistics(self._front.last or self._front.core)
 
-    async def _tell(self, version: int) -> None:
-        if self._on_apply:
-            self._in_hook = self._front.caller()
-            try:
-                if inspect.isawaitable(result := self._on_apply(version)):
-                    await result
-            finally:
-                self._in_hook = None
+    async def _poll(self, wrap: Callable[[Staged], S]) -> S | None:
+        core = self._front.core
+        undo: list[Callable[[], None]] = []
+
+        async def poll() -> S | None:
+            if offer := core.abandoned():
+                undo.append(lambda: core.unsettled.watch(None))
+            else:
+                offer = await core.poll()
+                undo.append(lambda: core.take_back(offer))
+            return wrap(self._stage(offer)) if offer else None
+
+        try:
+            staged = await self._front.call(poll)
+            fault_point("poll.returning")
+            return staged
+        except BaseException:  # Ctrl-C or a cancellation, which may come after the work is done
+            for step in undo:
+                self._front.soon(step)
+            raise
+
+    def _stage(self, offer: Offer) -> Staged:
+        core = self._front.core
+        staged = Staged(self._destination, offer, core.rounds.current)
+        core.unsettled.watch(staged)
+        return staged
 
     async def _ask(self, deadline: "_Deadline") -> Staged:
         core = self._front.core
-        if self._in_hook is not None and self._in_hook == self._front.caller():
+        if self._destination.in_hook is not None and self._destination.in_hook == self._front.caller():
             raise RuntimeError("on_apply cannot call fetch or sync: the group waits for it to return first")
 
-        async def ask() -> tuple[Offer, Round | None]:
-            return await core.ask(deadline.min_version), core.rounds.current
+        taken: list[Offer] = []
+
+        async def ask() -> Staged:
+            taken.append(await core.ask(deadline.min_version))
+            return self._stage(taken[0])
 
         def late() -> str:
             wanted = (
@@ -292,15 +231,17 @@ class Subscriber:
             return f"{core.membership.me.label} did not get {wanted}: {core.why_waiting()}"
 
         recorder = core.membership.recorder
-        with recorder.operation("ask", version=deadline.min_version) as event:
-            try:
-                offer, round = await self._front.attend(
-                    lambda: within(deadline.left(), ask, late), undo=lambda taken: core.take_back(taken[0])
-                )
-            except RunFinished as finished:
-                recorder.end(event, finished, DONE)
-                raise
-        return Staged(self, offer, round)
+        try:
+            with recorder.operation("ask", version=deadline.min_version) as event:
+                try:
+                    return await self._front.attend(lambda: within(deadline.left(), ask, late))
+                except RunFinished as finished:
+                    recorder.end(event, finished, DONE)
+                    raise
+        except BaseException:  # Ctrl-C or a cancellation, which may come after the work is done
+            if taken:
+                self._front.soon(core.take_back, taken[0])
+            raise
 
 
 class _Deadline:

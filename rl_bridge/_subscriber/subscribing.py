@@ -16,13 +16,14 @@ from resilience._agreement import (
     Outcome,
     Rank,
     Status,
+    catalog,
     handed_over,
     must_hand_over,
 )
 from resilience._layout import Layout
 from resilience._membership import Member, Stamp, Team, View, transactions
 from resilience._membership.store import Txn
-from resilience._transfer import CHANGED, Fetcher, Lendable, Read
+from resilience._transfer import CHANGED, Fetched, Fetcher, Lendable, Read, Request, Target
 from transport import PeerLost
 
 from .._member import Counters, Held, Joining, PeerStatistics, Readable, Role
@@ -30,17 +31,21 @@ from .applying import Applying
 from .elastic_weights import Shape, Shaping
 from .readable import readable
 from .rounds import Round, Rounds
+from .state import Event, State
+from .unsettled import Unsettled
 
 log = logging.getLogger("rl_bridge")
 
 
 class Subscribing(Role):
+    """A generator rank's side on the I/O thread: its place in the group, its rounds and its weights."""
+
     def __init__(self, joining: Joining, me: Member, shape: Shape, *, serve: bool, staging: bool) -> None:
         super().__init__(joining, me)
         membership = self.membership
         self._serve = serve
         self.fetcher = Fetcher(membership, self.settings, serve=serve)
-        self.applying = Applying(self.fetcher, lends=serve or me.min_world_size is not None)
+        self.applying = Applying(lends=serve or me.min_world_size is not None)
         self._shaping = Shaping(membership, shape)
         self.rounds = Rounds(
             membership, self.fetcher, self._shaping, self.applying, self._fetched, staging=staging
@@ -51,6 +56,7 @@ class Subscribing(Role):
         self._view: View | None = None
         self._offer: Offer | None = None  # the last one that the caller got
         self._concluded: Offer | None = None  # the last one that it applied, or failed to
+        self.unsettled = Unsettled(patience=2 * self.settings.lease)
         self._stopped = False
         membership.duty = self._announce
         membership.may_grow = lambda: self._rank.may_grow
@@ -120,6 +126,7 @@ class Subscribing(Role):
         if follower.status.ask:
             raise RuntimeError("another fetch or sync is waiting on this subscriber; call them one at a time")
         if self._offer:
+            self.abandoned()
             self.discard(self._offer)  # its staging is needed for the next one
         follower.ask(min_version)
         try:
@@ -150,7 +157,26 @@ class Subscribing(Role):
             self.react()
         return offer and self._hand_out(offer)
 
-    async def take_back(self, offer: Offer | None) -> None:
+    def abandoned(self) -> Offer | None:
+        """The open offer, if the caller has let go of its `Staged`."""
+        offer = self._offer
+        if offer and offer.stamp and self._undecided(offer) and self.unsettled.lost(offer.stamp.version):
+            return offer
+        return None
+
+    def invalidated(self) -> None:
+        """Tell the group, which then fetches its version again."""
+        if self.applying.stamp is None:
+            self._follower.discarded(True)
+            self.react()
+
+    @property
+    def usable(self) -> bool:
+        others_discarded = set(self._follower.order.discarded) - {self._rank.me.id}
+        dropped = isinstance(self.membership.error, Dropped)
+        return self.applying.stamp is not None and not (self.trouble or others_discarded or dropped)
+
+    def take_back(self, offer: Offer | None) -> None:
         """The caller was cancelled before it could use this, so its next call gets it."""
         if offer is None or not offer.round or self._follower.open(offer):
             self._follower.take_back()
@@ -189,20 +215,25 @@ class Subscribing(Role):
             offer.round and not offer.failure and offer.stamp and head and head.stamp.run > offer.stamp.run
         )
 
+    def _undecided(self, offer: Offer) -> bool:
+        """Whether it is open, and its apply has not begun."""
+        return self._follower.open(offer) and not (self.applying.copying or self.applying.written is offer)
+
     def discard(self, offer: Offer) -> None:
-        round = self.rounds.current
-        if self._follower.open(offer) and not (round and round.begun):
+        if self._undecided(offer):
             self._follower.settle(offer, Outcome.DISCARDED)
             self.react()
 
-    async def write(self, offer: Offer, round: Round, prepare: Callable[[], None]) -> None:
+    async def write(self, offer: Offer, round: Round | None, prepare: Callable[[], None]) -> Target:
         """Copy the staged version into the weights. Once it has begun, a cancellation waits for it."""
         await self.membership.confirm()
+        if not offer.round:
+            return await self._refill(offer, prepare)
         if offer.view != self._follower.view:
             raise GroupChanged(
                 f"the group has changed since this was staged ({self.trouble or 'it grew'}); fetch again"
             )
-        if not (self._follower.open(offer) and round.request and offer.stamp) or round.begun:
+        if not (self._undecided(offer) and round and (request := round.request)):
             raise RuntimeError(
                 "this staged version was applied or discarded already, or a later fetch replaced it"
             )
@@ -211,30 +242,61 @@ class Subscribing(Role):
             raise GroupChanged(
                 "the trainer has restarted since this was staged, so its run is over; fetch again"
             )
-        round.writing = True
         try:
-            round.live = await self.applying.write(round.request, round.fetched, offer.stamp, prepare)
+            round.live = await self.applying.write(offer, self.fetcher, request, round.fetched, prepare)
             self._follower.writing()
             self.trouble = self.trouble if offer.view != self._follower.view else None
         except Exception as error:
             self.conclude(offer, error)
             raise
         finally:
-            round.writing = False
             self.changed.notify()
+        return request.target
+
+    async def _refill(self, offer: Offer, prepare: Callable[[], None]) -> Target:
+        """The group stays on its version, and this rank's weights have lost it.
+
+        Other ranks may have returned from this call already, so a round would put the group out of step.
+        """
+        target, stamp, me = self.applying.target, offer.stamp, self._rank.me.id
+        if not (target and stamp and self._follower.has(stamp)):
+            raise RuntimeError(f"the weights no longer hold version {stamp and stamp.version}; fetch again")
+        log.warning("the weights no longer hold version %d, so it is fetched again", stamp.version)
+        self.applying.note(Event.INVALIDATE)
+        self._follower.discarded(False)
+        self.react()
+        holdings = [h for h in catalog(self.membership.roster, ()).versions.get(stamp, ()) if h.member != me]
+        request = Request(target, self._shaping.place(target), holdings, strict=False, own=None)
+        fetcher = Fetcher(self.membership, self.settings, serve=False)  # the other may hold the next version
+        fetcher.received = self.fetcher.received
+        try:
+            await self.applying.write(offer, fetcher, request, Fetched(reserved=True), prepare)
+        except PeerLost as error:
+            raise GroupChanged(f"this rank's weights were discarded, and {error}; fetch again") from None
+        finally:
+            self.invalidated()
+            with anyio.CancelScope(shield=True):
+                await fetcher.aclose()
+            self.changed.notify()
+        return target
 
     def conclude(self, offer: Offer, error: BaseException | None) -> None:
         """Tell the group how an apply has ended, its hook included."""
-        if self._follower.open(offer):
+        applying, follower = self.applying, self._follower
+        if applying.written is offer and applying.state is State.WRITTEN:
+            applying.note(Event.FAIL if error else Event.CONFIRM)
+        if follower.open(offer):
             self._concluded = offer
         if error is None:
-            self._follower.settle(offer, Outcome.APPLIED, holding=self.applying.holding(self._rank.me.id))
-        elif self._follower.open(offer):
-            if self.applying.stamp in (None, offer.stamp):
-                self.applying.forget()
-                self._follower.writing()
-            self._follower.settle(offer, Outcome.FAILED, repr(error)[:2000])
+            follower.settle(offer, Outcome.APPLIED, holding=applying.holding(self._rank.me.id))
+        elif follower.open(offer):
+            if applying.stamp in (None, offer.stamp):
+                applying.note(Event.INVALIDATE)
+                follower.writing()
+            follower.settle(offer, Outcome.FAILED, repr(error)[:2000])
             self.trouble = f"applying has failed: {error!r}"
+        if error is None or not offer.round:
+            self.invalidated()
         self.react()
 
     # Serving, and leaving
@@ -296,5 +358,5 @@ class Subscribing(Role):
         await self._team.tasks.stop()
         await self.fetcher.aclose()
         # This object is full of cycles, so what it kept would stay until the next full collection.
-        self.applying.live = self.applying.target = None
+        self.applying.close()
         self._shaping.close()

@@ -1,0 +1,187 @@
+"""A version number is not the weights: engines sleep, offload and reload, and callers lose what they staged."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from rl_bridge import GroupChanged
+from rl_bridge.blocking import Publisher, Subscriber
+from tests.procs import until
+from transport._runtime import inject
+
+
+def model(seed):
+    generator = torch.Generator().manual_seed(seed)
+    shapes = {"big": (700, 300), "experts": (3, 200, 200), "norm": (5,), "scalar": ()}
+    return {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+
+
+def same(weights, seed):
+    return all(torch.equal(weights[name], tensor) for name, tensor in model(seed).items())
+
+
+def reallocate(weights):
+    for tensor in weights.values():
+        storage, nbytes = tensor.untyped_storage(), tensor.nbytes
+        storage.resize_(0), storage.resize_(nbytes)
+        tensor.zero_()
+
+
+LOSSES = {
+    "reallocated": reallocate,
+    "replaced": lambda weights: weights.update(model(9)),
+    "one small tensor": lambda weights: weights["norm"].data.add_(1),
+    "one expert": lambda weights: weights["experts"][1].zero_(),
+    "the last rows": lambda weights: weights["big"][600:].zero_(),
+}
+
+
+@pytest.mark.parametrize("backend", ["shm", "tcp"])
+def test_discarded_weights_are_filled_again_without_being_told(url, backend):
+    weights, applied = model(0), []
+    with (
+        Subscriber(url, weights, backend=backend, on_apply=applied.append) as subscriber,
+        Publisher(url) as publisher,
+    ):
+        publisher.publish(model(1), 1)
+        subscriber.sync(timeout=10)
+        for name, lose in LOSSES.items():
+            lose(weights)
+            assert subscriber.sync(min_version=1, timeout=10) == 1
+            assert same(weights, 1), name
+        assert subscriber.sync(min_version=1, timeout=10) == 1
+        assert applied == [1] * (1 + len(LOSSES))
+        publisher.publish(model(2), 2)
+        assert subscriber.sync(timeout=10) == 2
+    assert same(weights, 2)
+
+
+def test_what_on_apply_does_to_the_weights_is_not_taken_for_a_loss(url):
+    weights = model(0)
+    with Subscriber(url, weights, on_apply=lambda _: weights["big"].mul_(2)) as subscriber:
+        with Publisher(url) as publisher:
+            publisher.publish(model(1), 1)
+            subscriber.sync(timeout=10)
+        assert subscriber.sync(min_version=1, timeout=10) == 1
+    assert torch.equal(weights["big"], model(1)["big"] * 2)
+
+
+@pytest.mark.parametrize("take", ["sync", "min_version", "poll"])
+def test_invalidate_makes_the_next_call_write(url, take):
+    weights = model(0)
+    with Subscriber(url, weights) as subscriber, Publisher(url) as publisher:
+        publisher.publish(model(1), 1)
+        subscriber.sync(timeout=10)
+        weights["big"][1, 0] = 7  # which a sample would miss
+        subscriber.invalidate()
+        assert (subscriber.version, subscriber.usable) == (None, False)
+        if take == "poll":
+            until(subscriber.poll).apply()
+        else:
+            subscriber.sync(1 if take == "min_version" else None, timeout=10)
+        assert (subscriber.version, subscriber.usable) == (1, True)
+        assert same(weights, 1)
+        with pytest.raises(TimeoutError):
+            subscriber.sync(timeout=0.1)
+
+
+def test_an_invalidation_during_an_apply_outlasts_it(url):
+    with Subscriber(url, model(0)) as subscriber, Publisher(url) as publisher:
+        publisher.publish(model(1), 1)
+        with inject("apply.written", subscriber.invalidate):
+            subscriber.sync(timeout=10)
+        assert subscriber.version is None
+        assert subscriber.sync(timeout=10) == subscriber.version == 1
+
+
+@pytest.mark.parametrize("told", [False, True])
+def test_a_group_stays_in_step_when_one_rank_loses_its_weights(url, told):
+    weights = model(0), model(0)
+    with (
+        Subscriber(url, weights[0], group="g", rank=0, world_size=2) as first,
+        Subscriber(url, weights[1], group="g", rank=1, world_size=2) as second,
+        Publisher(url) as publisher,
+        ThreadPoolExecutor() as pool,
+    ):
+
+        def both():
+            return list(pool.map(lambda rank: rank.sync(timeout=10), (first, second)))
+
+        publisher.publish(model(1), 1)
+        assert both() == [1, 1]
+        assert first.sync(min_version=1, timeout=10) == 1
+        reallocate(weights[1])
+        if told:
+            second.invalidate()
+            until(lambda: not first.usable)
+        assert second.sync(min_version=1, timeout=10) == 1
+        assert same(weights[1], 1)
+        until(lambda: first.usable and second.usable)
+        publisher.publish(model(2), 2)
+        assert both() == [2, 2]
+        second.invalidate()
+        assert both() == [2, 2]
+    assert all(same(own, 2) for own in weights)
+
+
+def test_weights_that_nobody_can_fill_again_are_never_called_a_version(url):
+    weights = model(0)
+    with Subscriber(url, weights) as subscriber:
+        with Publisher(url) as publisher:
+            publisher.publish(model(1), 1)
+            subscriber.sync(timeout=10)
+            publisher.finish()
+        staged = subscriber.fetch(min_version=1, timeout=10)
+        reallocate(weights)
+        with pytest.raises(GroupChanged, match="discarded"):
+            staged.apply()
+        assert subscriber.version is None
+        with pytest.raises(RuntimeError, match="discarded, the run has finished"):
+            subscriber.sync(timeout=10)
+
+
+def test_ctrl_c_as_poll_returns_loses_nothing(url):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    weights, kept = model(0), []
+    with Subscriber(url, weights) as subscriber, Publisher(url) as publisher:
+        publisher.publish(model(1), 1)
+
+        def interrupted_poll():
+            with inject("poll.returning", interrupt), pytest.raises(KeyboardInterrupt) as caught:
+                subscriber.poll()
+            kept.append(caught)  # its traceback keeps what poll was about to return
+            return any(entry.locals.get("staged") for entry in caught.traceback)
+
+        until(interrupted_poll)
+        assert subscriber.poll().apply() == 1
+    assert same(weights, 1)
+
+
+def test_a_staged_that_is_dropped_is_reported_and_offered_again(url, caplog):
+    with Subscriber(url, model(0)) as subscriber, Publisher(url) as publisher:
+        publisher.publish(model(1), 1)
+        gc.disable()
+        try:
+            until(lambda: subscriber.poll() is not None)
+            staged = subscriber.poll()
+        finally:
+            gc.enable()
+        assert "version 1 was staged and never applied" in caplog.text
+        assert subscriber.poll() is None
+        assert staged.apply() == 1
+
+
+def test_iterating_over_a_subscriber_ends_with_the_run(url):
+    weights = model(0)
+    with Subscriber(url, weights) as subscriber, ThreadPoolExecutor() as pool:
+        versions = pool.submit(list, subscriber)
+        with Publisher(url) as publisher:
+            for version in 1, 2:
+                publisher.publish(model(version), version).wait(10)
+            publisher.finish()
+        assert versions.result(10) == [1, 2]
+    assert same(weights, 2)
