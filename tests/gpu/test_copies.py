@@ -1,8 +1,11 @@
 """The data path. On the stand-ins the kernel's own source runs, compiled for the host."""
 
 import gc
+import io
 import random
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -13,7 +16,7 @@ from transport._runtime.copies import Copies, Ready
 from transport._runtime.cuda import pieces, streams
 from transport._runtime.memory import Buffer
 
-from . import rigs
+from . import rigs, standins
 
 everywhere = pytest.mark.parametrize("case", rigs.cases("cuda_ipc"))
 STANDIN = rigs.standin("cuda_ipc")
@@ -45,7 +48,7 @@ def _copy_layouts(parent, case, cupy):
     if not cupy:
         sys.modules["cupy"] = None
     device = torch.empty(0, device=case.device).device
-    assert (pieces.kernel(device, streams.gpu(device)) is not None) == cupy
+    assert pieces.works(device, streams.gpu(device)) == cupy
     for seed in range(3):
         ours = _layouts(seed, device)
         Copies((destination, source) for destination, _, source in ours).run()
@@ -92,7 +95,7 @@ def _count_launches(parent, case):
     cuda.calls.clear()
     copies.run()
     assert torch.equal(destination, source)
-    assert cuda.calls == ["launch"]
+    assert cuda.calls == ["copy_pieces"]
 
     size, old = source.untyped_storage().nbytes(), source.data_ptr()
     source.untyped_storage().resize_(0)
@@ -110,8 +113,7 @@ def test_a_thousand_pieces_take_one_launch_and_follow_a_storage_that_moves(spawn
 
 
 def _miscompile(parent, case):
-    source = pieces.source()
-    pieces.source = lambda: source.replace("from += index", "from += 0 * index")
+    pieces.KERNEL.source = pieces.KERNEL.source.replace("from += index", "from += 0 * index")
     given, got = torch.rand(4, 4), torch.zeros(4, 4)
     Copies(zip(got.T, given.T, strict=True)).run()
     assert torch.equal(got, given)
@@ -126,44 +128,89 @@ def _allocate(parent, case):
 
     view = Buffer(100, shared=True).tensor[10:]
     gc.collect()
-    assert cuda.calls == ["empty_cache"]
+    assert [call for call in cuda.calls if call != "stream"] == ["empty_cache", "malloc"]
     del view
     until(lambda: "free" in cuda.calls)
-    sys.modules["cupy"] = None
-    assert Buffer(100, shared=True).allocation is None
 
 
-def test_a_shared_buffer_makes_room_outlives_its_views_and_can_do_without_cupy(spawn):
+def test_a_shared_buffer_makes_room_and_outlives_its_views(spawn):
     rigs.start(spawn, STANDIN, _allocate, STANDIN_CACHE_FILLS_GPU="1").recv()
 
 
-def _pin_on_a_stand_in(parent, shared):
-    from types import SimpleNamespace
+def _pin_on_a_stand_in(parent, case):
+    from tests.gpu.standins import cuda
 
-    locked = {}
-    runtime = SimpleNamespace(
-        cudaHostRegister=lambda address, size, flags: locked.update({address: size}) or 0,
-        cudaHostUnregister=locked.pop,
-    )
-    streams.in_use = lambda: 0
-    streams.cuda = SimpleNamespace(set_device=lambda index: None, cudart=lambda: runtime)
-    buffer = Buffer(5000, shared=shared, pinned=True)
-    assert locked == {buffer.tensor.data_ptr(): 5000}
-    assert buffer.tensor.data_ptr() % 4096 == 0
-    del buffer
-    until(lambda: not locked)
+    streams.in_use, streams.gpu = lambda: 0, lambda device: None
+    for shared in False, True:
+        buffer = Buffer(50_000, shared=shared, pinned=True)
+        assert cuda.locked == {buffer.tensor.data_ptr(): 50_000}
+        del buffer
+        until(lambda: not cuda.locked)
 
 
-def _pin(parent, shared):
-    given = torch.arange(200, dtype=torch.uint8, device="cuda")
-    buffer = Buffer(200, shared=shared, pinned=True)
-    assert buffer.tensor.is_pinned()
-    Ready([given]).wait()
-    Copies([(buffer.tensor, given)]).run()
-    assert buffer.tensor.tolist() == list(range(200))
+def test_a_pinned_buffer_is_touched_before_it_is_locked_and_is_unlocked_after_use(spawn):
+    rigs.start(spawn, STANDIN, _pin_on_a_stand_in).recv()
 
 
-@pytest.mark.parametrize("pin", [_pin_on_a_stand_in, pytest.param(_pin, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("shared", [False, True])
-def test_a_pinned_buffer_is_page_locked(spawn, pin, shared):
-    spawn(pin, shared).recv()
+def _cross_pinned(parent):
+    given = torch.randn(3000, 1024, device="cuda")
+    for shared in False, True:
+        buffer, got = Buffer(given.nbytes, shared=shared, pinned=True), torch.zeros_like(given)
+        host = buffer.tensor.view(torch.float32).view(given.shape)
+        assert host.is_pinned()
+        out = Copies(zip(host.split(100, 1), given.split(100, 1), strict=True))
+        back = Copies(zip(got.split(7), host.split(7), strict=True))
+        del buffer  # the copies keep the pages locked
+        gc.collect()
+        Ready([given]).wait()
+        out.run()
+        assert torch.equal(host, given.cpu())
+        back.run()
+        assert torch.equal(got, given)
+
+
+@pytest.mark.gpu
+def test_strided_pieces_cross_to_a_pinned_buffer_and_back(spawn):
+    spawn(_cross_pinned).recv()
+
+
+def _use_many_threads(parent, case):
+    from tests.gpu.standins import cuda
+
+    def copy():
+        with streams.side(0) as outer, streams.side(0) as inner:
+            assert inner is outer
+            together.wait()
+            return outer
+
+    together = threading.Barrier(3)
+    for _ in range(5):
+        with ThreadPoolExecutor(3) as pool:
+            assert len({job.result() for job in [pool.submit(copy) for _ in range(3)]}) == 3
+    assert cuda.calls == ["stream"] * 3
+
+
+def test_threads_never_share_a_stream_and_new_ones_reuse_those_of_the_old(spawn):
+    rigs.start(spawn, STANDIN, _use_many_threads).recv()
+
+
+def _breach(parent, case, rule):
+    def write_default_streams_memory():
+        source = torch.ones(4, 4)
+        Copies([(source.new_empty(4, 4).T, source)]).run()
+
+    breaches = {
+        "allocation": write_default_streams_memory,
+        "to-host": lambda: torch.ones(4).cpu(),
+        "default-stream": lambda: Ready([torch.ones(4)]),
+        "capture-mode": lambda: streams.cuda.mem_get_info(0),
+    }
+    sys.stderr = io.StringIO()
+    thread = threading.Thread(target=breaches[rule], name="rl-bridge-worker")
+    thread.start()
+    thread.join()
+
+
+@pytest.mark.parametrize("rule", ["allocation", "to-host", "default-stream", "capture-mode"])
+def test_the_stand_in_ends_a_process_that_breaks_a_rule(spawn, rule):
+    assert rigs.start(spawn, STANDIN, _breach, rule).join() == standins.BREACH

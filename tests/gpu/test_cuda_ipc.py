@@ -26,7 +26,7 @@ async def _send(parent, case, address):
     async with transport.connect(address, device=case.device) as sender:
         for step in range(5):
             await sender.send({"w": torch.full((5 * MIB,), step, dtype=torch.uint8, device=case.device)})
-    until(lambda: _calls().count("free") == _calls().count("export"))
+    until(lambda: _calls().count("free") >= _calls().count("export") - 1)  # the probe stays
     return _calls().count("export")
 
 
@@ -38,7 +38,7 @@ async def _receive(parent, case):
         parent.send(listener.address)
         async with await listener.accept() as receiver:
             assert [int(m.tensors["w"].max()) async for m in receiver] == list(range(5))
-    opened = [call for call in _calls() if call.startswith("open")]
+    opened = [call for call in _calls() if call.startswith("open on")]
     if receiver.backend == "cuda_ipc":
         until(lambda: _calls().count("unmap") == len(opened))
     return receiver.backend, opened, "\n".join(reasons)
@@ -77,6 +77,38 @@ def test_auto_falls_back_and_says_why_and_nothing_is_left(spawn, fault, reason):
     backend, _, log = receiver.recv()
     assert backend == "shm"
     assert reason in log
+
+
+async def _send_on_many_links(parent, case, address):
+    async def send():
+        async with transport.connect(address, device=case.device) as sender:
+            for size in 100, 2 * MIB + 1, 100:  # the slots grow, which closes one mapping and opens another
+                await sender.send({"w": torch.full((size,), 7, dtype=torch.uint8, device=case.device)})
+
+    await send()
+    async with anyio.create_task_group() as group:
+        for _ in range(3):
+            group.start_soon(send)
+    return _calls().count("export")
+
+
+async def _receive_on_many_links(parent, case):
+    async def check(receiver):
+        async with receiver:
+            assert [m.tensors["w"].unique().tolist() async for m in receiver] == [[7]] * 3
+
+    async with transport.listen(**rigs.options(case)) as listener, anyio.create_task_group() as group:
+        parent.send(listener.address)
+        for _ in range(4):
+            group.start_soon(check, await listener.accept())
+
+
+@everywhere
+def test_links_between_two_processes_share_one_probe_while_mappings_come_and_go(spawn, case):
+    receiver = rigs.start(spawn, case, _receive_on_many_links)
+    exports = rigs.start(spawn, case, _send_on_many_links, receiver.recv()).recv()
+    receiver.recv()
+    assert case is not STANDIN or exports == 1 + 4 * 2
 
 
 async def _on_gpu(parent, case, function, last, *args):

@@ -11,56 +11,35 @@ import pytest
 import torch
 
 from transport import BackendUnavailable, TransportError
-from transport._runtime.cuda import driver, ipc, libraries, pieces
+from transport._runtime.cuda import changes, driver, libraries, pieces, streams, sums
 
 from .standins import native
 
+KERNELS = pieces.KERNEL, changes.KERNEL, sums.KERNEL
 
-def _compile(parent):
+
+def _compile_and_call(parent):
+    import cupy
     from cupy.cuda import compiler
 
+    from tests.gpu.standins import cuda
+
+    driver._api, streams.cuda = lambda: cuda.driver_api, cuda.torch_cuda
+    # CUDA's own answer shows that CuPy took the arguments.
+    with pytest.raises(cupy.cuda.runtime.CUDARuntimeError) as caught:
+        pieces.KERNEL.launch(0, SimpleNamespace(__cuda_stream__=lambda: (0, 1234)), 1, 0, 0, 0)
+    assert caught.value.status in (35, 100)  # no driver, or no device
+    assert not pieces.works(torch.device("cpu"), 0)
     # CuPy asks the GPU which options to use, so they are given here.
     compiler._get_arch_for_options_for_nvrtc = lambda arch: (f"-arch=sm_{arch}", "cubin")
-    return [compiler.compile_using_nvrtc(pieces.source(), arch=arch)[0] for arch in ("80", "90")]
+    return [compiler.compile_using_nvrtc(kernel.source, arch="80")[0] for kernel in KERNELS]
 
 
-def test_nvrtc_compiles_the_kernel(spawn):
-    for binary in spawn(_compile).recv():
+def test_nvrtc_compiles_the_kernels_and_cupy_takes_a_launch(spawn):
+    binaries = spawn(_compile_and_call, env={"CUDA_VISIBLE_DEVICES": ""}).recv()
+    for kernel, binary in zip(KERNELS, binaries, strict=True):
         assert binary.startswith(b"\x7fELF")
-        assert b"copy_pieces" in binary
-
-
-def _call_cupy(parent):
-    import cupy
-
-    from .standins import cuda
-
-    driver._api = lambda: cuda.driver_api
-    allocation = ipc.Allocation.__new__(ipc.Allocation)
-    allocation.index, allocation._address = 0, 1 << 40
-    pair = torch.zeros(4), torch.zeros(4)
-    stream = SimpleNamespace(__cuda_stream__=lambda: (0, 1234))
-    kernel = cupy.RawKernel(pieces.source(), "copy_pieces")
-    for call in [
-        lambda: ipc.Allocation(100, 0),
-        lambda: allocation.handle,
-        lambda: ipc.attach(bytes(64), 100, 0),
-        lambda: ipc._free(0, 1 << 40),
-        lambda: ipc._tensor(1 << 40, 100, 0, allocation),
-        lambda: pieces.Pieces([pair], 0, kernel).launch(stream),
-    ]:
-        # CUDA's own answer shows that CuPy took the arguments.
-        with pytest.raises(cupy.cuda.runtime.CUDARuntimeError) as caught:
-            call()
-        assert caught.value.status in (35, 100)  # no driver, or no device
-    pointer = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(1 << 40, 100, allocation, 3), 0)
-    array = cupy.ndarray((100,), "uint8", pointer)
-    assert (array.data.ptr, array.nbytes, array.data.device_id) == (1 << 40, 100, 3)
-    assert pieces.kernel(torch.device("cpu"), 0) is None  # one that cannot run is not used
-
-
-def test_cupy_takes_every_call(spawn):
-    spawn(_call_cupy, env={"CUDA_VISIBLE_DEVICES": ""}).recv()
+        assert kernel.name.encode() in binary
 
 
 _LIBCUDA = r"""
@@ -69,7 +48,8 @@ _LIBCUDA = r"""
 #include <string>
 typedef unsigned long word;
 static std::string trace;
-static int query = 600;
+static int query = 600, mode = 0;
+struct Handle { word words[8]; };
 static int note(const char* name, word a = 0, word b = 0) {
   trace += std::string(name) + " " + std::to_string(a) + " " + std::to_string(b) + ";";
   return 0;
@@ -84,7 +64,15 @@ extern "C" int cuGetProcAddress_v2(const char* symbol, void** out, int, word, vo
   CALL(cuDevicePrimaryCtxRetain, (word* context, int device) { *context = 100 + device; return 0; })
   CALL(cuCtxPushCurrent, (word context) { return context == 103 ? 0 : 201; })
   CALL(cuCtxPopCurrent, (word* context) { *context = 103; return 0; })
-  CALL(cuStreamCreate, (word* stream, unsigned flags) { *stream = 7; return note("stream", flags); })
+  CALL(cuThreadExchangeStreamCaptureMode, (int* wanted) { std::swap(mode, *wanted); return 0; })
+  CALL(cuStreamCreateWithPriority, (word* s, unsigned flags, int p) { *s = 7; return note("stream", flags, -p); })
+  CALL(cuMemAlloc, (word* address, word size) { *address = 9; return note("allocate", size, mode); })
+  CALL(cuMemFree, (word address) { return note("free", address); })
+  CALL(cuIpcGetMemHandle, (Handle* handle, word address) { *handle = {{address, 0, 0, 0, 0, 0, 0, 5}}; return 0; })
+  CALL(cuIpcOpenMemHandle, (word* at, Handle h, unsigned f) { *at = h.words[0]; return note("map", h.words[7], f); })
+  CALL(cuMemHostRegister, (word, word size, unsigned flags) { return note("lock", size, flags); })
+  CALL(cuMemHostGetDevicePointer, (word* out, word address, unsigned) { *out = address; return 0; })
+  CALL(cuMemHostUnregister, (word address) { return note("unlock", address); })
   CALL(cuEventCreate, (word* event, unsigned flags) { *event = 8; return note("event", flags); })
   CALL(cuEventRecord, (word event, word stream) { return note("record", event, stream); })
   CALL(cuEventQuery, (word) { return query; })
@@ -108,15 +96,20 @@ def _call_driver(parent):
     with pytest.raises(TransportError, match="GPU 3 failed with CUDA_ERROR_ILLEGAL_ADDRESS"):
         stream.passed(0)
     stream.close()
-    driver.unmap(3, 1 << 40)
+    driver.close_export(3, driver.open_export(3, driver.export(3, driver.allocate(3, 1 << 40))))
+    driver.free(3, 9)
+    assert driver.lock_pages(3, 4096, 100)
+    driver.unlock_pages(3, 4096)
     with pytest.raises(TransportError, match="cuCtxPushCurrent failed with CUDA_ERROR_INVALID_CONTEXT"):
-        driver.unmap(2, 1)
+        driver.free(2, 1)
     return libcuda.traced().decode()
 
 
 def test_cuda_bindings_pass_the_right_values_to_the_driver(spawn):
-    expected = f"stream 1 0;event 2 0;record 8 7;destroy 8 0;destroy 7 0;unmap {1 << 40} 0;"
-    assert spawn(_call_driver).recv() == expected
+    assert spawn(_call_driver).recv() == (
+        "stream 1 1;event 2 0;record 8 7;destroy 8 0;destroy 7 0;"
+        f"allocate {1 << 40} 2;map 5 1;unmap 9 0;free 9 0;lock 100 3;unlock 4096 0;"
+    )
 
 
 def test_torch_has_what_the_stand_in_has():

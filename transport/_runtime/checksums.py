@@ -1,11 +1,12 @@
 """Checksums of flat bytes, taken where the bytes are."""
 
 import contextlib
+import functools
 
 import torch
 import xxhash
 
-from .cuda import streams
+from .cuda import kernels, streams, sums
 from .memory import host_view
 
 _WORDS = 1 << 17  # mixed at a time, so that the temporaries stay in the cache
@@ -32,7 +33,11 @@ class Checksum:
             else:
                 if data.storage_offset() % 8 or data.data_ptr() % 8 or len(data) % 8:
                     data = torch.cat([data, data.new_zeros(-len(data) % 8)])
-                self._sum += _mixed_sum(data.view(torch.int64), self._words)
+                words = data.view(torch.int64)
+                if index is not None and len(words) and _kernel_works(data.device, index):
+                    self._sum += sums.mixed_sum(words, self._words, index)
+                else:
+                    self._sum += _mixed_sum(words, self._words)
                 self._words += len(data) // 8
         return self
 
@@ -51,3 +56,12 @@ def _mixed_sum(words: torch.Tensor, first: int) -> int:
             mixed.bitwise_xor_((mixed >> shift).bitwise_and_((1 << 64 - shift) - 1)).mul_(factor)
         total += mixed.sum()
     return int(total)
+
+
+@functools.cache
+def _kernel_works(device: torch.device, index: int) -> bool:
+    def trial() -> bool:
+        sample = torch.arange(100_003, device="cpu") * _STEP
+        return sums.mixed_sum(sample.to(device), 5, index) == _mixed_sum(sample, 5) % (1 << 64)
+
+    return kernels.checked("checksums", index, trial)

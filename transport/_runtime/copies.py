@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable
 
 import torch
 
-from .cuda import Pair, pieces, streams
+from .cuda import Pair, pieces, pinning, streams
 from .tensors import bits, is_lazy
 
 _COPIED_BITWISE_ON_CPU = {torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64}
@@ -15,12 +15,14 @@ _COPIED_BITWISE_ON_CPU = {torch.bfloat16, torch.float16, torch.float32, torch.in
 class Copies:
     """Pairs of (destination, source), prepared once and run any number of times. A pair of two dtypes casts.
 
-    Plain copies within a GPU take one launch in all, whatever their strides. Casts are always torch's own.
+    Plain copies within a GPU, or between it and a pinned `Buffer`, take one launch in all, whatever their
+    strides. Casts are always torch's own.
     """
 
     def __init__(self, pairs: Iterable[Pair]) -> None:
         self._gpus: set[int] = set()
-        plain: dict[int, list[Pair]] = defaultdict(list)
+        self._locked: set[pinning.Pinned] = set()  # a kernel would fault on pages that have been unlocked
+        plain: dict[tuple[torch.device, int], list[Pair]] = defaultdict(list)
         self._lazy: list[Pair] = []  # torch takes no list with a pending conjugation or negation to write to
         # torch fuses a list into a few launches only if all of its pairs are alike.
         self._alike: dict[Hashable, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
@@ -36,14 +38,18 @@ class Copies:
                 self._add(None, destination, source)
             elif destination.numel():
                 self._gpus.update(index for index in (to, of) if index is not None)
-                if exact and to is not None and to == of and destination.shape == source.shape:
-                    plain[to].append((destination, source))
+                alike = exact and destination.shape == source.shape
+                if alike and to is not None and (to == of or self._is_locked(source)):
+                    plain[destination.device, to].append((destination, source))
+                elif alike and of is not None and self._is_locked(destination):
+                    plain[source.device, of].append((destination, source))
                 else:
                     self._add_on_gpu(destination, source)
         self._pieces: dict[int, pieces.Pieces] = {}
-        for index, group in plain.items():
-            if len(group) > 1 and (kernel := pieces.kernel(group[0][0].device, index)):
-                self._pieces[index] = pieces.Pieces(group, index, kernel)
+        for (device, index), group in plain.items():
+            one_memcpy = len(group) == 1 and all(tensor.is_contiguous() for tensor in group[0])
+            if not one_memcpy and pieces.works(device, index):
+                self._pieces[index] = pieces.Pieces(group, device, index)
             else:
                 for pair in group:
                     self._add_on_gpu(*pair)
@@ -62,6 +68,11 @@ class Copies:
                 torch._foreach_copy_(destinations, sources, non_blocking=queued)
             for destination, source in self._lazy:
                 destination.copy_(source)
+
+    def _is_locked(self, tensor: torch.Tensor) -> bool:
+        if pinned := pinning.find(tensor):
+            self._locked.add(pinned)
+        return pinned is not None
 
     def _add_on_gpu(self, destination: torch.Tensor, source: torch.Tensor) -> None:
         kind = tuple((t.device, t.dtype, t.is_contiguous(), is_lazy(t)) for t in (destination, source))

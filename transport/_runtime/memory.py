@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
-from .cuda import ipc, streams
+from .cuda import ipc, pinning, streams
 from .errors import BackendUnavailable
 
 log = logging.getLogger("transport")
@@ -46,8 +46,7 @@ class Buffer:
         if tensor is None:
             tensor = empty((nbytes,), torch.uint8, device) if locker is None else _whole_pages(nbytes)
         self.tensor: torch.Tensor = tensor
-        if locker is not None:
-            streams.pin(tensor, self, locker)
+        self._pinned = None if locker is None else pinning.pin(tensor, locker)
 
     def _shared(self, nbytes: int, index: int | None) -> torch.Tensor | None:
         try:

@@ -5,6 +5,7 @@ snapshot, is read in place. Each end waits for its own copy and then tells the o
 on the peer's event instead could never be freed from a frozen peer.
 """
 
+import functools
 import secrets
 import socket
 from pathlib import Path
@@ -13,7 +14,7 @@ import msgspec
 import torch
 
 from .._runtime import BackendUnavailable, Buffer, Copies, msgpack
-from .._runtime.cuda import ipc, streams
+from .._runtime.cuda import driver, ipc, streams
 from . import _gpu
 from ._base import Backend, Setup
 from ._payload import Payload
@@ -44,10 +45,11 @@ class CudaIpc(Backend):
     def __init__(self) -> None:
         self._signals: _gpu.Signals | None = None
         self._slots: tuple[torch.Tensor, ...] = ()
+        self._probed: torch.Tensor | None = None
 
     def open(self, setup: Setup) -> None:
         self._index, self.device = _gpu.own_gpu(setup)
-        ours = _Hello(_host(), _gpu.chunk_mib())
+        ours = _Hello(_host(), _gpu.chunk_mib(self._index))
         theirs = msgpack.from_peer(_hellos, setup.exchange(msgspec.msgpack.encode(ours)))
         if theirs.host != ours.host:
             raise BackendUnavailable("the peer is on another host")
@@ -59,15 +61,15 @@ class CudaIpc(Backend):
     def _probe(self, setup: Setup) -> None:
         """Read random bytes through a mapping, while `auto` can still fall back."""
         if setup.sending:
-            nonce, probe = secrets.token_bytes(_NONCE), ipc.Allocation(_NONCE, self._index)
-            Copies([(probe.view(), torch.frombuffer(bytearray(nonce), dtype=torch.uint8))]).run()
+            nonce, probe = _probe_of(self._index)
             setup.exchange(nonce + self._export(probe))
             setup.exchange()
             return
         offer, read = setup.exchange(), bytearray(_NONCE)
         try:
-            mapped = self.attach(offer[_NONCE:])
-        except RuntimeError as error:
+            # Kept for as long as the link, since closing a mapping waits for the whole GPU.
+            self._probed = mapped = self.attach(offer[_NONCE:])
+        except driver.CudaError as error:
             raise BackendUnavailable(
                 f"the peer's GPU memory cannot be mapped ({error}); the two GPUs need peer access, "
                 "and containers need --ipc=host and --pid=host"
@@ -78,11 +80,11 @@ class CudaIpc(Backend):
         setup.exchange()
 
     def send(self, payload: Payload) -> None:
-        if not self._slots:  # not before now: a link that only shares buffers needs none
-            ring = ipc.Allocation(_SLOTS * self._chunk, self._index)
+        if size := self._larger_slots(payload):  # not before now: a link that only shares buffers needs none
+            ring = ipc.Allocation(_SLOTS * size, self._index)
             export = self._export(ring)
             self._peer.say(len(export).to_bytes(2) + export)
-            self._slots = ring.view().split(self._chunk)
+            self._slots = ring.view().split(size)
         chunks = payload.chunks(self._chunk)
         for turn in range(len(chunks) + _SLOTS):
             if turn >= _SLOTS:
@@ -93,9 +95,9 @@ class CudaIpc(Backend):
                 self._peer.say(_FILLED)
 
     def recv(self, payload: Payload) -> None:
-        if not self._slots:
+        if size := self._larger_slots(payload):
             export = self._peer.hear(int.from_bytes(self._peer.hear(2)))
-            self._slots = self.attach(export).split(self._chunk)
+            self._slots = self.attach(export).split(size)
         chunks = payload.chunks(self._chunk)
         for turn in range(len(chunks) + _SLOTS):
             if turn >= _SLOTS:
@@ -106,6 +108,10 @@ class CudaIpc(Backend):
                 self._peer.expect(_FILLED)
                 chunks[turn].unpack(self._slots[turn % _SLOTS])
                 self._peer.say(_COPIED)
+
+    def _larger_slots(self, payload: Payload) -> int | None:
+        size = _gpu.slot_size(payload.nbytes, self._chunk)
+        return None if self._slots and len(self._slots[0]) >= size else size
 
     def share(self, buffer: Buffer) -> bytes | None:
         # The probe has vouched for this GPU alone.
@@ -124,13 +130,21 @@ class CudaIpc(Backend):
             self._signals.abort()
 
     def close(self) -> None:
-        self._slots = ()
+        self._slots, self._probed = (), None
         if self._signals:
             self._signals.close()
 
     def _export(self, allocation: ipc.Allocation) -> bytes:
         gpu = self._uuids[allocation.index]
         return msgspec.msgpack.encode(_Export(gpu, allocation.handle, allocation.nbytes))
+
+
+@functools.cache
+def _probe_of(index: int) -> tuple[bytes, ipc.Allocation]:
+    """One for all links, and never freed, since memory must not be freed while a peer maps it."""
+    nonce, probe = secrets.token_bytes(_NONCE), ipc.Allocation(_NONCE, index)
+    Copies([(probe.view(), torch.frombuffer(bytearray(nonce), dtype=torch.uint8))]).run()
+    return nonce, probe
 
 
 def _host() -> str:

@@ -30,9 +30,18 @@ def setting(name: str, default: int, least: int, most: int) -> int:
     return int(value)
 
 
-def chunk_mib() -> int:
-    """Large, because each chunk costs some round trips, and a GPU moves many megabytes in one of those."""
-    return setting("RL_BRIDGE_CUDA_CHUNK_MIB", 64, 1, 4096)
+def chunk_mib(index: int) -> int:
+    """As large as the GPU has room for: a chunk costs a round trip, in which a GPU moves many megabytes.
+
+    Sixteen links with two slots each then take an eighth of that room.
+    """
+    affordable = min(max(streams.room(index) >> 28, 16), 256)
+    return setting("RL_BRIDGE_CUDA_CHUNK_MIB", 1 << affordable.bit_length() - 1, 1, 4096)
+
+
+def slot_size(nbytes: int, chunk: int) -> int:
+    """Slots grow with the messages, by doubling, so that a link with small ones holds little memory."""
+    return min(1 << max(nbytes - 1, 1 << 19).bit_length(), chunk)
 
 
 class Signals:

@@ -71,7 +71,7 @@ class Nccl(Backend):
 
     def _greet(self, setup: Setup) -> None:
         gpu, host_id = streams.uuids()[self._index], os.environ.get("NCCL_HOSTID", "")
-        ours = _Hello(self._owner.key, gpu, host_id, _gpu.chunk_mib())
+        ours = _Hello(self._owner.key, gpu, host_id, _gpu.chunk_mib(self._index))
         theirs = msgpack.from_peer(_hellos, setup.exchange(msgspec.msgpack.encode(ours)))
         if (ours.gpu, ours.host_id) == (theirs.gpu, theirs.host_id):
             raise BackendUnavailable('both ends are on one GPU, which NCCL refuses; use backend="cuda_ipc"')
@@ -109,8 +109,8 @@ class Nccl(Backend):
         if self._sending and (flat := chunk.flat()) is not None and streams.gpu(flat.device) == self._index:
             return flat
         if slot not in self._slots or len(self._slots[slot]) < chunk.nbytes:
-            size = min(1 << (chunk.nbytes - 1).bit_length(), self._chunk)
-            self._slots[slot] = streams.empty((size,), torch.uint8, self._index)
+            size = _gpu.slot_size(chunk.nbytes, self._chunk)
+            self._slots[slot] = streams.scratch((size,), torch.uint8, self._index)
         data = self._slots[slot][: chunk.nbytes]
         if self._sending:
             chunk.pack(data)
@@ -133,26 +133,30 @@ class Nccl(Backend):
             if self._first:
                 agreed = peer.hear() == _YES
             if agreed:
-                self._call(functools.partial(lane.launch, data, self._marks.handle))
-                self._until(lambda: self._call(lane.ready), "launch")
+                if not self._call(functools.partial(lane.launch, data, self._marks.handle)):
+                    self._until(lambda: self._call(lane.ready), "launch")
                 self._marks.mark(slot)
         finally:
             self._owner.turn.release()
         return agreed
 
     def _finish(self, chunk: Chunk, data: torch.Tensor, slot: int) -> None:
+        asked = time.monotonic()
+
         def ended() -> bool:
-            if self._marks.passed(slot):
-                return True
-            self._call(self._lane.ready)  # raises if NCCL has noticed a fault
-            return False
+            nonlocal asked
+            if time.monotonic() - asked > _GLANCE:
+                self._call(self._lane.ready)  # raises if NCCL has noticed a fault
+                asked = time.monotonic()
+            return self._marks.passed(slot)
 
         self._until(ended, f"move {chunk.nbytes} bytes")
         self._call(self._lane.landed)
-        # A revoked kernel ends early, and can let its peer's end too, with any bytes. So both ends vouch.
-        self._peer.say(_LANDED)
-        self._peer.expect(_LANDED)
-        if not self._sending:
+        # A revoked kernel ends early, and can let its peer's end too, with any bytes. So the sender vouches.
+        if self._sending:
+            self._peer.say(_LANDED)
+        else:
+            self._peer.expect(_LANDED)
             chunk.unpack(data)
             chunk.done = True
 
@@ -171,8 +175,7 @@ class Nccl(Backend):
         start = time.monotonic()
         while not condition():
             self._check(start, what)
-            if (waited := time.monotonic() - start) > 0.001:
-                time.sleep(min(waited / 16, 0.005))
+            time.sleep(min((time.monotonic() - start) / 64, 0.005))  # late by at most a 64th
 
     def _check(self, start: float | None = None, what: str = "") -> None:
         if self._lane.ended.is_set() or (self._opening and self._opening.is_set()):

@@ -39,12 +39,17 @@ class Lane:
     def connect(self, unique_id: bytes, sending: bool) -> None:
         self._comm = nccl.Communicator(unique_id, sending)
 
-    def launch(self, data: torch.Tensor, stream: int) -> None:
-        if self._comm:
-            self.ready()  # an error met here, and not inside the launch, leaves it revocable
-            self._settled = False
-            self.in_flight.append(data)
-            self._comm.launch(data, stream)
+    def launch(self, data: torch.Tensor, stream: int) -> bool:
+        """Whether the launch has taken effect already. If not, poll `ready`."""
+        assert self._comm
+        self.ready()  # an error met here, and not inside the launch, leaves it revocable
+        self._settled = False
+        self.in_flight.append(data)
+        self._comm.launch(data, stream)
+        give_up = time.monotonic() + _POLL_SECONDS
+        while not self.ready() and time.monotonic() < give_up:
+            time.sleep(0)
+        return self._settled
 
     def ready(self) -> bool:
         ready = self._comm is not None and self._comm.ready()

@@ -1,5 +1,5 @@
 // Lists the elements whose bits differ, in no order. Each thread takes SPAN bytes, which hold whole elements.
-// THREADS and SPAN are defined by changes.py.
+// THREADS and SPAN are defined by kernels.py and changes.py.
 
 typedef unsigned long long u64;
 

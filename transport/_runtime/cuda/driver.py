@@ -1,15 +1,28 @@
-"""The CUDA driver, through cuda-bindings, for calls that can wait on a stuck kernel.
+"""The CUDA driver, through cuda-bindings.
 
-torch and CuPy hold the GIL in these, which would stop the very threads that revoke the kernel.
+torch and CuPy hold the GIL in several of these calls. One that waits for a kernel would then stop the
+heartbeats, and the very threads that revoke the kernel.
 """
 
 import contextlib
+import ctypes
 import functools
 from collections.abc import Iterator
 from typing import Any
 
-from ..errors import TransportError
+import torch
+
+from ..errors import BackendUnavailable, TransportError
 from .libraries import load
+
+HANDLE_BYTES = 64
+PRIORITY = -1  # above the application's own work, so that a transfer is not starved
+
+
+class CudaError(TransportError):
+    def __init__(self, message: str, status: str = "") -> None:
+        super().__init__(message)
+        self.status = status
 
 
 @functools.cache
@@ -17,10 +30,19 @@ def _api() -> Any:
     return load("cuda.bindings.driver")
 
 
+@functools.cache
+def available() -> bool:
+    """CUDA builds of torch bring cuda-bindings. With any other build, torch's own calls have to do."""
+    try:
+        return not torch.version.hip and bool(_api())
+    except BackendUnavailable:
+        return False
+
+
 def _call(name: str, *arguments: Any) -> Any:
     status, *values = getattr(_api(), name)(*arguments)
     if status != _api().CUresult.CUDA_SUCCESS:
-        raise TransportError(f"{name} failed with {status.name}")
+        raise CudaError(f"{name} failed with {status.name}", status.name)
     return values[0] if values else None
 
 
@@ -33,32 +55,83 @@ def _context(index: int) -> Any:
 
 @contextlib.contextmanager
 def on(index: int) -> Iterator[None]:
+    """Select a GPU, in relaxed capture mode.
+
+    torch captures graphs in global mode, where an allocation or a wait on any other thread is an error that
+    also invalidates the capture. Relaxed mode exempts this thread.
+    """
     _call("cuCtxPushCurrent", _context(index))
+    relaxed = _api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    mode = _call("cuThreadExchangeStreamCaptureMode", relaxed)
     try:
         yield
     finally:
+        _call("cuThreadExchangeStreamCaptureMode", mode)
         _call("cuCtxPopCurrent")
 
 
-def unmap(index: int, address: int) -> None:
+def new_stream(index: int) -> int:
+    """One that nothing else uses. torch deals its own from a small pool, which FSDP2's collectives share."""
+    with on(index):
+        flags = int(_api().CUstream_flags.CU_STREAM_NON_BLOCKING)
+        return int(_call("cuStreamCreateWithPriority", flags, PRIORITY))
+
+
+def allocate(index: int, nbytes: int) -> int:
+    with on(index):
+        return int(_call("cuMemAlloc", nbytes))
+
+
+def free(index: int, address: int) -> None:
+    with on(index):
+        _call("cuMemFree", address)
+
+
+def export(index: int, address: int) -> bytes:
+    with on(index):
+        handle = _call("cuIpcGetMemHandle", address)
+    return ctypes.string_at(handle.getPtr(), HANDLE_BYTES)
+
+
+def open_export(index: int, exported: bytes) -> int:
+    handle = _api().CUipcMemHandle()
+    (ctypes.c_char * HANDLE_BYTES).from_address(handle.getPtr()).raw = exported
+    with on(index):
+        flags = int(_api().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+        return int(_call("cuIpcOpenMemHandle", handle, flags))
+
+
+def close_export(index: int, address: int) -> None:
     with on(index):
         _call("cuIpcCloseMemHandle", address)
 
 
+def lock_pages(index: int, address: int, nbytes: int) -> bool:
+    """Page-lock host memory for every GPU. Returns whether kernels can reach it at its host address."""
+    with on(index):
+        flags = _api().CU_MEMHOSTREGISTER_PORTABLE | _api().CU_MEMHOSTREGISTER_DEVICEMAP
+        _call("cuMemHostRegister", address, nbytes, flags)
+        return int(_call("cuMemHostGetDevicePointer", address, 0)) == address
+
+
+def unlock_pages(index: int, address: int) -> None:
+    with on(index):
+        _call("cuMemHostUnregister", address)
+
+
 class Stream:
-    """A stream that nothing else can be dealt, as one from torch's pool could be. It is only ever polled."""
+    """A stream with a few events to mark places in it. It is only ever polled."""
 
     def __init__(self, index: int, marks: int) -> None:
-        api, self._index = _api(), index
+        self._index = index
+        self.handle = new_stream(index)
         with on(index):
-            self._stream = _call("cuStreamCreate", int(api.CUstream_flags.CU_STREAM_NON_BLOCKING))
-            untimed = int(api.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+            untimed = int(_api().CUevent_flags.CU_EVENT_DISABLE_TIMING)
             self._events = [_call("cuEventCreate", untimed) for _ in range(marks)]
-        self.handle = int(self._stream)
 
     def mark(self, which: int) -> None:
         with on(self._index):
-            _call("cuEventRecord", self._events[which], self._stream)
+            _call("cuEventRecord", self._events[which], self.handle)
 
     def passed(self, which: int) -> bool:
         results = _api().CUresult
@@ -73,4 +146,4 @@ class Stream:
         with on(self._index):
             for event in self._events:
                 _call("cuEventDestroy", event)
-            _call("cuStreamDestroy", self._stream)
+            _call("cuStreamDestroy", self.handle)

@@ -1,73 +1,78 @@
-"""GPU memory that other processes on this host can map, through CuPy."""
+"""GPU memory that other processes on this host can map."""
 
 import functools
+import threading
 import weakref
 
 import torch
 
 from . import driver, streams
-from .libraries import load
 
 _BLOCK = 2 << 20  # smaller allocations share a block, and a handle would export their neighbours too
-_OUT_OF_MEMORY = 2
 _exported: "weakref.WeakValueDictionary[bytes, Allocation]" = weakref.WeakValueDictionary()
+_opening = threading.Lock()
+# By handle and GPU: the mapping, and an event that is set once it has been dropped and closed.
+_mappings: "dict[tuple[bytes, int], tuple[weakref.ref[_Mapping], threading.Event]]" = {}
 
 
 class Allocation:
-    """Plain memory from cudaMalloc, freed after its last view.
+    """Plain memory from the driver, freed after its last view.
 
     torch's own blocks will not do: a handle exports the whole segment around one, and expandable segments
     need a system call that containers refuse.
     """
 
     def __init__(self, nbytes: int, index: int) -> None:
-        runtime = load("cupy").cuda.runtime
         self.nbytes, self.index = nbytes, index
         size = nbytes + -nbytes % _BLOCK
-        with driver.on(index):
+        try:
+            self._address = driver.allocate(index, size)
+        except driver.CudaError as error:
+            if error.status != "CUDA_ERROR_OUT_OF_MEMORY":
+                raise
+            streams.release_cached_memory(index)
             try:
-                self._address: int = runtime.malloc(size)
-            except runtime.CUDARuntimeError as error:
-                if error.status != _OUT_OF_MEMORY:
-                    raise
-                streams.release_cached_memory(index)
-                self._address = runtime.malloc(size)
-        streams.on_collection(self, functools.partial(_free, index, self._address))
+                self._address = driver.allocate(index, size)
+            except driver.CudaError as again:
+                raise torch.OutOfMemoryError(f"GPU {index} has no room for {nbytes:,} bytes") from again
+        streams.on_collection(self, functools.partial(driver.free, index, self._address))
 
     def view(self) -> torch.Tensor:
-        return _tensor(self._address, self.nbytes, self.index, self)
+        return streams.wrap(self._address, self.nbytes, self.index, self)
 
     @functools.cached_property
     def handle(self) -> bytes:
         """Made once, because each export leaks a little."""
-        with driver.on(self.index):
-            handle: bytes = load("cupy").cuda.runtime.ipcGetMemHandle(self._address)
+        handle = driver.export(self.index, self._address)
         _exported[handle] = self
         return handle
 
 
 class _Mapping:
-    pass
+    def __init__(self, handle: bytes, index: int, closed: threading.Event) -> None:
+        self.address = driver.open_export(index, handle)
+        streams.on_collection(self, functools.partial(_close, index, self.address, closed))
 
 
 def attach(handle: bytes, nbytes: int, index: int) -> torch.Tensor:
     """Map an allocation for use on this GPU, until the last view is dropped."""
     if own := _exported.get(handle):  # CUDA does not let a process open its own handle
         return own.view()
-    mapping = _Mapping()
-    with driver.on(index):
-        address = load("cupy").cuda.runtime.ipcOpenMemHandle(handle)
-    streams.on_collection(mapping, functools.partial(driver.unmap, index, address))
-    return _tensor(address, nbytes, index, mapping)
+    with _opening:
+        known = _mappings.get((handle, index))
+        if (mapping := known[0]() if known else None) is None:
+            # The exporter may have put this allocation where an old one was, and CUDA maps only one of them.
+            for key, (old, closed) in list(_mappings.items()):
+                if old() is None:
+                    closed.wait()
+                    del _mappings[key]
+            mapping = _Mapping(handle, index, closed := threading.Event())
+            _mappings[handle, index] = weakref.ref(mapping), closed
+    return streams.wrap(mapping.address, nbytes, index, mapping)
 
 
-def _free(index: int, address: int) -> None:
-    with driver.on(index):
-        load("cupy").cuda.runtime.free(address)
-
-
-def _tensor(address: int, nbytes: int, index: int, owner: object) -> torch.Tensor:
-    cupy = load("cupy")
-    with driver.on(index):
-        pointer = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, nbytes, owner, index), 0)
-        return torch.from_dlpack(cupy.ndarray((nbytes,), "uint8", pointer))  # type: ignore[attr-defined]
+def _close(index: int, address: int, closed: threading.Event) -> None:
+    try:
+        driver.close_export(index, address)
+    finally:
+        closed.set()

@@ -1,5 +1,5 @@
-// Copies many strided pieces in one launch. Each block moves one tile of one piece.
-// THREADS, TILE and RANK are defined by pieces.py, which also fills the table.
+// Copies many strided pieces in one launch. A block moves one tile of one piece at a time.
+// THREADS is defined by kernels.py. TILE and RANK are defined by pieces.py, which also fills the table.
 
 typedef long long i64;
 
@@ -47,8 +47,7 @@ __device__ void copy_tile(const Piece& piece, i64 start) {
   }
 }
 
-extern "C" __global__ void copy_pieces(const Piece* __restrict__ table, i64 count) {
-  const i64 tile = blockIdx.x;
+__device__ void find_and_copy(const Piece* __restrict__ table, i64 count, i64 tile) {
   i64 low = 0, high = count;
   while (high - low > 1) {
     i64 middle = (low + high) / 2;
@@ -67,4 +66,8 @@ extern "C" __global__ void copy_pieces(const Piece* __restrict__ table, i64 coun
     case 2: copy_tile<short>(piece, start); break;
     default: copy_tile<char>(piece, start);
   }
+}
+
+extern "C" __global__ void copy_pieces(const Piece* __restrict__ table, i64 count, i64 tiles) {
+  for (i64 tile = blockIdx.x; tile < tiles; tile += gridDim.x) find_and_copy(table, count, tile);
 }

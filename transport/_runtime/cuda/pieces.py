@@ -1,29 +1,20 @@
-"""Many strided copies on one GPU in one launch of a CuPy kernel."""
+"""Many strided copies in one launch, within a GPU or between it and page-locked host memory."""
 
 import functools
-import logging
 from collections.abc import Sequence
-from importlib import resources
-from typing import Any
 
 import numpy as np
 import torch
 
-from ..errors import BackendUnavailable
-from . import driver, streams
-from .libraries import load
+from . import streams
+from .kernels import THREADS, Kernel, checked
 
-log = logging.getLogger("transport")
-THREADS = 256
-TILE = 16 * THREADS  # units for each block
+TILE = 16 * THREADS  # units that a block moves at a time
 RANK = 4
+KERNEL = Kernel("pieces.cu", "copy_pieces", TILE=TILE, RANK=RANK)
 _WIDEST = 16
+_HOST_BLOCKS = 32  # these fill a PCIe link, and leave the rest of the GPU to the application
 Pair = tuple[torch.Tensor, torch.Tensor]
-
-
-def source() -> str:
-    constants = f"#define THREADS {THREADS}\n#define TILE {TILE}\n#define RANK {RANK}\n"
-    return constants + resources.files(__package__).joinpath("pieces.cu").read_text()
 
 
 def describe(destination: torch.Tensor, source: torch.Tensor) -> tuple[int, list[int]] | None:
@@ -58,22 +49,23 @@ def describe(destination: torch.Tensor, source: torch.Tensor) -> tuple[int, list
 
 
 class Pieces:
-    """Pairs on one GPU, each of one dtype and shape and not empty. Use it within `streams.side`."""
+    """Pairs that one GPU can reach, each of one dtype and shape and not empty. Use it within `streams.side`."""
 
-    def __init__(self, pairs: Sequence[Pair], index: int, kernel: Any) -> None:
-        self._pairs, self._index, self._kernel = pairs, index, kernel
+    def __init__(self, pairs: Sequence[Pair], device: torch.device, index: int) -> None:
+        self._pairs, self._device, self._index = pairs, device, index
+        self._tensors = [tensor for pair in pairs for tensor in pair]
+        self._crosses = any(tensor.device != device for tensor in self._tensors)
         self._addresses: list[int] = []
 
     def launch(self, stream: torch.cuda.Stream) -> None:
         # A storage can be freed and made again under its tensor, as FSDP does.
-        addresses = [tensor.data_ptr() for pair in self._pairs for tensor in pair]
+        addresses = list(map(torch.Tensor.data_ptr, self._tensors))
         if addresses != self._addresses:
             self._tabulate()
             self._addresses = addresses
         if self._tiles:
-            with driver.on(self._index), load("cupy").cuda.Stream.from_external(stream):
-                arguments = np.uint64(self._table.data_ptr()), np.int64(len(self._table))
-                self._kernel((self._tiles,), (THREADS,), arguments)
+            blocks = min(self._tiles, _HOST_BLOCKS) if self._crosses else self._tiles
+            KERNEL.launch(self._index, stream, blocks, self._table.data_ptr(), len(self._table), self._tiles)
         for destination, source in self._rest:
             destination.copy_(source)
 
@@ -88,28 +80,24 @@ class Pieces:
                 self._tiles += -(-described[0] // TILE)
             else:
                 self._rest.append(pair)
-        self._table = torch.from_numpy(np.array(rows, np.int64)).to(self._pairs[0][0].device)
+        self._table = torch.from_numpy(np.array(rows, np.int64)).to(self._device)
 
 
 @functools.cache
-def kernel(device: torch.device, index: int) -> Any | None:
-    """The kernel, once it has compiled for this GPU and agreed with torch on a sample. Otherwise None."""
-    try:
-        compiled = load("cupy").RawKernel(source(), "copy_pieces")
+def works(device: torch.device, index: int) -> bool:
+    """Whether the kernel compiles for this GPU and agrees with torch on a sample."""
+
+    def trial() -> bool:
+        sample = torch.arange(3 * TILE * 24, dtype=torch.int32, device="cpu").view(-1, 24)
+        cuts = [(slice(None), slice(0, 8)), (slice(1, None, 2), slice(9, 23, 3))]
+        expected = torch.zeros_like(sample)
         with streams.side(index) as stream:
-            sample = torch.arange(3 * TILE * 24, dtype=torch.int32, device="cpu").view(-1, 24)
-            cuts = [(slice(None), slice(0, 8)), (slice(1, None, 2), slice(9, 23, 3))]
-            expected = torch.zeros_like(sample)
             given, got = sample.to(device, copy=True), expected.to(device, copy=True)
-            trial = Pieces([(got[cut], given[cut]) for cut in cuts], index, compiled)
-            trial.launch(stream)
-        for cut in cuts:
-            expected[cut] = sample[cut]
-        with streams.side(index):
-            if not torch.equal(got.cpu(), expected):
-                raise RuntimeError("it copied a sample wrongly")
-    except Exception as error:
-        level = logging.INFO if isinstance(error, BackendUnavailable) else logging.WARNING
-        log.log(level, "copies on GPU %d go through torch, without the one-launch kernel: %s", index, error)
-        return None
-    return compiled
+            pieces = Pieces([(got[cut], given[cut]) for cut in cuts], device, index)
+            pieces.launch(stream)
+            stream.synchronize()
+            for cut in cuts:
+                expected[cut] = sample[cut]
+            return torch.equal(got.cpu(), expected)
+
+    return checked("copies", index, trial)

@@ -1,19 +1,20 @@
-"""CUDA as torch offers it: side streams, events, allocation and page-locking."""
+"""CUDA as torch offers it: side streams, events and allocation."""
 
 import contextlib
 import functools
-import logging
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import cuda
 
-log = logging.getLogger("transport")
-_PORTABLE = 1  # cudaHostRegisterPortable: locked for every GPU
-_HIGH = -1  # torch deals streams from a pool for each priority, and applications seldom draw on this one
+from . import driver
+
 _local = threading.local()
+# By GPU. They are never destroyed, since torch's allocator keeps blocks for each stream that it has seen.
+_idle: defaultdict[int, list[cuda.Stream]] = defaultdict(list)
 
 
 def gpu(device: torch.device) -> int | None:
@@ -33,17 +34,39 @@ def reaches(index: int, other: int) -> bool:
 
 
 @contextlib.contextmanager
+def on(index: int) -> Iterator[None]:
+    """For CUDA calls that need no stream: they go to this GPU, and disturb no graph capture."""
+    with driver.on(index) if driver.available() else contextlib.nullcontext(), cuda.device(index):
+        yield
+
+
+@contextlib.contextmanager
 def side(index: int) -> Iterator[cuda.Stream]:
-    """Queue work on this thread's side stream, and wait for that stream alone on the way out."""
-    streams: dict[int, cuda.Stream] = vars(_local).setdefault("streams", {})
-    with cuda.device(index):
-        if index not in streams:
-            streams[index] = cuda.Stream(index, priority=_HIGH)
-        with cuda.stream(streams[index]):
+    """Queue work on a stream that only this thread uses, and wait for that stream alone on the way out."""
+    held: dict[int, cuda.Stream] = vars(_local).setdefault("streams", {})
+    outermost = index not in held
+    if outermost:
+        try:
+            held[index] = _idle[index].pop()
+        except IndexError:
+            held[index] = _new_stream(index)
+    stream = held[index]
+    try:
+        with on(index), cuda.stream(stream):
             try:
-                yield streams[index]
+                yield stream
             finally:
-                streams[index].synchronize()
+                stream.synchronize()
+    finally:
+        if outermost:
+            _idle[index].append(held.pop(index))
+
+
+def _new_stream(index: int) -> cuda.Stream:
+    with on(index):
+        if driver.available():
+            return cuda.ExternalStream(driver.new_stream(index), index)
+        return cuda.Stream(index, priority=driver.PRIORITY)
 
 
 class Mark:
@@ -55,29 +78,58 @@ class Mark:
         self._event.record(cuda.current_stream(index))
 
     def wait(self) -> None:
-        with cuda.device(self._index):
+        with on(self._index):
             self._event.synchronize()
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, index: int) -> torch.Tensor:
-    """Memory that a side stream may write at once.
+    """Memory that a side stream may write at once, and that the application may then be given.
 
-    torch reuses a freed block while kernels on its stream still use it. So blocks come from a stream that
-    runs nothing, and return to it only when the default stream has finished with them.
+    Its block is reused only when the default stream has finished with it.
     """
-    with cuda.device(index), cuda.stream(_allocation_stream(index)):
-        tensor = torch.empty(shape, dtype=dtype, device=torch.device("cuda", index))
-        tensor.record_stream(cuda.default_stream(index))
+    tensor = scratch(shape, dtype, index)
+    tensor.record_stream(cuda.default_stream(index))
     return tensor
 
 
-@functools.cache
-def _allocation_stream(index: int) -> cuda.Stream:
-    return cuda.Stream(index, priority=_HIGH - 1)
+def scratch(shape: Sequence[int], dtype: torch.dtype, index: int) -> torch.Tensor:
+    """Memory that a side stream may write at once. Keep it until all work on it has ended.
+
+    torch reuses a freed block while kernels on its stream still use it, so these come from a stream that
+    runs nothing.
+    """
+    with on(index), cuda.stream(_allocation_stream(index)):
+        return torch.empty(shape, dtype=dtype, device=torch.device("cuda", index))
+
+
+_allocation_stream = functools.cache(_new_stream)
+
+
+class _Memory:
+    def __init__(self, address: int, nbytes: int, owner: object) -> None:
+        self.owner = owner
+        self.__cuda_array_interface__ = {
+            "version": 2,  # the last that implies no wait on a stream
+            "data": (address, False),
+            "shape": (nbytes,),
+            "typestr": "|u1",
+        }
+
+
+def wrap(address: int, nbytes: int, index: int, owner: object) -> torch.Tensor:
+    """GPU memory that torch did not allocate, as bytes. Its views keep `owner` alive."""
+    with on(index):
+        return torch.as_tensor(_Memory(address, nbytes, owner), device=torch.device("cuda", index))
+
+
+def room(index: int) -> int:
+    """The bytes that would still be free on a GPU if torch reserved as much again as it ever has."""
+    with on(index):
+        return cuda.mem_get_info(index)[0] - (cuda.max_memory_reserved(index) - cuda.memory_reserved(index))
 
 
 def release_cached_memory(index: int) -> None:
-    with cuda.device(index):
+    with on(index):
         cuda.empty_cache()
 
 
@@ -89,32 +141,12 @@ def in_use() -> int | None:
     return next(filter(has_context, range(cuda.device_count())), None)
 
 
-def pin(tensor: torch.Tensor, owner: object, index: int) -> None:
-    """Page-lock whole pages of host memory in place, for as long as `owner` lives."""
-
-    def lock() -> None:
-        cuda.set_device(index)
-        if code := int(cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, _PORTABLE)):
-            log.warning("cannot page-lock %d bytes (CUDA error %d): copies are slower", tensor.nbytes, code)
-        else:
-            on_collection(owner, unlock)
-
-    def unlock() -> None:
-        cuda.set_device(index)
-        cuda.cudart().cudaHostUnregister(tensor.data_ptr())
-
-    # A refusal stays its thread's last error, which torch would blame on the next kernel.
-    _start(lock).join()
-
-
 def on_collection(owner: object, release: Callable[[], None]) -> None:
     """Releasing CUDA memory waits for the whole GPU, so the thread that drops it must not be the one to."""
     weakref.finalize(owner, _start, release).atexit = False
 
 
-def _start(job: Callable[[], None]) -> threading.Thread:
+def _start(job: Callable[[], None]) -> None:
     # Not a daemon: the interpreter must not unload CUDA under it.
-    thread = threading.Thread(target=job, name="rl-bridge-cuda-memory", daemon=False)
     with contextlib.suppress(RuntimeError):  # the process is ending, which releases everything
-        thread.start()
-    return thread
+        threading.Thread(target=job, name="rl-bridge-cuda-memory", daemon=False).start()

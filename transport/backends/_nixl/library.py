@@ -17,6 +17,7 @@ import psutil
 import torch
 
 from ..._runtime import BackendUnavailable
+from ..._runtime.cuda import streams
 from .. import _rdma
 
 VERSION = "1.5"  # the extras pin it, because this backend uses the bindings below NIXL's Python API
@@ -62,7 +63,8 @@ def keeping_sighup() -> Iterator[None]:
 
 def on(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Around a call that touches this device's memory."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    index = streams.gpu(device) if device.type == "cuda" else None
+    return contextlib.nullcontext() if index is None else streams.on(index)
 
 
 def why_no_rdma(local_host: str) -> str | None:
