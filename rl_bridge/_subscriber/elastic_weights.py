@@ -12,7 +12,7 @@ from resilience._membership import MeetingStore, Membership, View
 from resilience._transfer import Place, Target
 from transport._runtime import finished
 
-from .._weights import Weights, resolve
+from .._weights import Weights, repeatable, resolve
 from .elastic import GroupView, on_own_thread, shortage
 
 log = logging.getLogger("rl_bridge")
@@ -95,7 +95,7 @@ def _tell(callback: Callable[[GroupView], object], view: GroupView) -> None:
 
 def _build(function: Callable[[GroupView], Weights], view: GroupView) -> Target:
     try:
-        weights = function(view)
+        weights = repeatable(function(view))
         target = Target(weights, resolve(weights), view.rank, view.world_size)
     except Exception:
         raise

@@ -17,7 +17,7 @@ from transport._runtime.recorder import DONE
 
 from .._member import Front, Statistics, seconds, statistics, whole_number
 from .._member import front as _front
-from .._weights import Weights, resolve
+from .._weights import Weights, repeatable, resolve
 from .elastic import GroupView
 from .elastic_weights import Shape
 from .staged import Destination, Staged
@@ -74,6 +74,7 @@ class Subscriber:
         elif rank is None or min_world_size not in (None, world_size):
             raise LayoutError("a spare and min_world_size= need an elastic group: pass a function as weights")
         else:
+            weights = repeatable(weights)
             given, floor = Target(weights, resolve(weights), position, world_size), None
 
         fixed = given if isinstance(given, Target) else None

@@ -4,7 +4,7 @@ from .destinations import fp8_destinations
 from .experts import packing
 from .fp8 import Which, chooser
 from .rename import Rename, renamer
-from .resolving import Weights, resolve, shards_of
+from .resolving import Weights, repeatable, resolve, shards_of
 from .trainer import Factor, Lora, Trained, trained
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "fp8_destinations",
     "packing",
     "renamer",
+    "repeatable",
     "resolve",
     "shards_of",
     "trained",

@@ -5,6 +5,7 @@ torch's own helpers give one offset per tensor, which is wrong for a `_StridedSh
 
 import functools
 import itertools
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from resilience import LayoutError
 from resilience._layout import Shard, unchecked_shard
 
+from .fsdp import made_by_fsdp
 from .local import plain
 
 
@@ -85,11 +87,11 @@ def _layout_of(name: str, spec: Any) -> _Layout | None:
         for dims in mesh_dims
     ]
     if getattr(spec, "use_strided_shard_as_shard_order", True):
-        cuts = [_as_shard_order(along) for along in cuts]
+        cuts = [_as_shard_order(along) or _interleaved(name, spec, along) for along in cuts]
     return _layout(shape, tuple(cuts))
 
 
-def _as_shard_order(cuts: tuple[_Cut, ...]) -> tuple[_Cut, ...]:
+def _as_shard_order(cuts: tuple[_Cut, ...]) -> tuple[_Cut, ...] | None:
     """Plain cuts in the order that the split factors stand for, if there is one.
 
     FSDP cuts what tensor parallelism has cut already. It records that as a split factor: the number of
@@ -99,9 +101,22 @@ def _as_shard_order(cuts: tuple[_Cut, ...]) -> tuple[_Cut, ...]:
     for cut in reversed(cuts):
         pieces = list(itertools.accumulate((earlier.parts for earlier in order), int.__mul__, initial=1))
         if cut.split_factor not in pieces:
-            return cuts
+            return None
         order.insert(pieces.index(cut.split_factor), cut._replace(split_factor=1))
     return tuple(order)
+
+
+def _interleaved(name: str, spec: Any, cuts: tuple[_Cut, ...]) -> tuple[_Cut, ...]:
+    """Cuts of which one really interleaves, as that of a packed gate and up projection does."""
+    if all(cut.split_factor == 1 for cut in cuts[:-1]):
+        return cuts
+    first, *rest = cuts
+    if first.split_factor == math.prod(cut.parts for cut in rest) and made_by_fsdp(spec):
+        return (*_interleaved(name, spec, tuple(rest)), first._replace(split_factor=1))
+    raise LayoutError(
+        f"{name!r} has the placements {spec.placements}, which FSDP2 and distribute_tensor read differently: "
+        "pass the module that FSDP2 has sharded, or redistribute the tensor to Shard or Replicate"
+    )
 
 
 @functools.lru_cache(maxsize=1024)

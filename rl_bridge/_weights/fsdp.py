@@ -4,6 +4,7 @@ The optimizer updates only the sharded parameters, so a gathered copy may be sta
 """
 
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,23 +16,29 @@ class Gathered(NamedTuple):
 
 
 def gathered_parameters() -> dict[int, Gathered]:
-    """What each gathered parameter in this process stands for, by its `id`.
-
-    FSDP's own registry is asked, because the caller may pass only a part of the module that was sharded.
-    """
-    registry = sys.modules.get("torch.distributed._composable_state")
-    if registry is None:
-        return {}
+    """What each gathered parameter in this process stands for, by its `id`."""
     found = {}
-    for reference in list(registry._module_state_mapping.values()):
+    for group in _groups():
+        if not group.is_sharded:
+            for parameter in group.fsdp_params:
+                owner = parameter._module_info
+                copy = getattr(owner.module, owner.param_name)
+                found[id(copy)] = Gathered(parameter.sharded_param, group)
+    return found
+
+
+def made_by_fsdp(spec: Any) -> bool:
+    """Whether a parameter that FSDP2 has sharded has this DTensor spec."""
+    specs = (parameter.sharded_param._spec for group in _groups() for parameter in group.fsdp_params)
+    return any((s.shape, s.placements, s.mesh) == (spec.shape, spec.placements, spec.mesh) for s in specs)
+
+
+def _groups() -> Iterator[Any]:
+    """From FSDP's own registry, because the caller may pass only a part of the module that was sharded."""
+    registry = sys.modules.get("torch.distributed._composable_state")
+    for reference in list(registry._module_state_mapping.values()) if registry else ():
         state = reference()
         groups = getattr(state, "_fsdp_param_groups", None)
         if groups is None:  # older versions of torch have at most one
             groups = [getattr(state, "_fsdp_param_group", None)]
-        for group in groups:
-            if group is not None and not group.is_sharded:
-                for parameter in group.fsdp_params:
-                    owner = parameter._module_info
-                    copy = getattr(owner.module, owner.param_name)
-                    found[id(copy)] = Gathered(parameter.sharded_param, group)
-    return found
+        yield from (group for group in groups if group is not None)

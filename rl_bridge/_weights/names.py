@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,11 +10,17 @@ from torch import nn
 
 from resilience import LayoutError
 
+from .flat import Flat, of_fsdp1
+from .local import MEGATRON
+
+_FSDP1 = "_fsdp_wrapped_module"
 # Where each wrapper class is defined, and the attribute under which it keeps the model.
 _WRAPPERS = (
     ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
     ("torch.nn.parallel.distributed", "DistributedDataParallel", "module"),
     ("torch.nn.parallel.data_parallel", "DataParallel", "module"),
+    ("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel", _FSDP1),
+    ("deepspeed.runtime.engine", "DeepSpeedEngine", "module"),
     (
         "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
         "ActivationWrapper",
@@ -34,9 +40,14 @@ _PEFT = (
 
 @dataclass
 class Walk:
+    """What one pass over a module finds."""
+
     root: nn.Module
+    prefix: str = ""  # goes before the names once they are a checkpoint's
     tensors: list[tuple[str, Any]] = field(default_factory=list)
+    buffers: list[str] = field(default_factory=list)  # the names of those among them
     peft: list[tuple[str, Any]] = field(default_factory=list)  # PEFT's own modules, by prefix
+    configured: list[tuple[str, Any]] = field(default_factory=list)  # modules that have a `config`
 
 
 def is_a(cls: type, module: str, name: str) -> bool:
@@ -44,19 +55,23 @@ def is_a(cls: type, module: str, name: str) -> bool:
     return issubclass(cls, getattr(sys.modules.get(module), name, ()))
 
 
-def of_module(root: nn.Module) -> Walk:
+def of_module(root: nn.Module, prefix: str = "") -> Walk:
     """Parameters and persistent buffers, tied ones under each of their names.
 
     `state_dict()` takes several times as long, and its hooks may gather or copy.
     """
-    walk = Walk(root)
-    _walk(root, "", walk.tensors, walk.peft)
+    walk = Walk(root, prefix)
+    _walk(root, "", walk, {})
     return walk
 
 
-def _walk(module: nn.Module, prefix: str, found: list[tuple[str, Any]], peft: list[tuple[str, Any]]) -> None:
-    fields = module.__dict__
-    if parameters := fields["_parameters"]:
+def _walk(module: nn.Module, prefix: str, walk: Walk, flattened: dict[nn.Module, dict[str, Flat]]) -> None:
+    """`flattened` has the parameters that the FSDP1 units met so far have taken from their modules."""
+    fields, found = module.__dict__, walk.tensors
+    parameters = fields["_parameters"]
+    if module in flattened:
+        parameters = {**parameters, "_flat_param": None, **flattened[module]}
+    if parameters:
         for name, tensor in parameters.items():
             if tensor is not None:
                 found.append((prefix + name, tensor))
@@ -64,33 +79,45 @@ def _walk(module: nn.Module, prefix: str, found: list[tuple[str, Any]], peft: li
         for name, tensor in buffers.items():
             if tensor is not None and name not in module._non_persistent_buffers_set:
                 found.append((prefix + name, tensor))
+                walk.buffers.append(prefix + name)
+    if "config" in fields:
+        walk.configured.append((prefix, module))
     if children := fields["_modules"]:
         cls: type = type(module)
         wrapped, is_peft = _role(cls)
         if is_peft:
-            peft.append((prefix, module))
+            walk.peft.append((prefix, module))
         elif "v_head" in children:  # TRL's value-head wrapper, and the copies that other trainers keep of it
             wrapped = "pretrained_model"
+        elif wrapped is _FSDP1 and fields["_handle"] is not None:
+            flattened.setdefault(children[_FSDP1], {})
+            for owner, name, flat in of_fsdp1(prefix, fields["_handle"]):
+                flattened.setdefault(owner, {})[name] = flat
         for name, child in children.items():
             if child is not None:
-                _walk(child, prefix if name == wrapped else f"{prefix}{name}.", found, peft)
+                _walk(child, prefix if name == wrapped else f"{prefix}{name}.", walk, flattened)
 
 
 @functools.lru_cache(maxsize=4096)
 def _role(cls: type) -> tuple[str | None, bool]:
     """The attribute under which a wrapper keeps the model, and whether the class is one of PEFT's."""
-    if is_a(cls, "torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel"):
+    if is_a(cls, "megatron.core.transformer.module", "MegatronModule"):
         raise LayoutError(
-            "FullyShardedDataParallel (FSDP1) flattens its parameters, so they have no place in a "
-            "checkpoint: shard the model with fully_shard, or pass a state dict of DTensors"
+            f"a Megatron {cls.__name__} holds one rank's fused weights under names of its own: {MEGATRON}"
         )
     wrapped = next((attribute for module, name, attribute in _WRAPPERS if is_a(cls, module, name)), None)
     return wrapped, any(is_a(cls, *where) for where in _PEFT)
 
 
-def of_mapping(weights: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def of_pairs(pairs: Iterable[Any]) -> Iterator[tuple[str, Any]]:
     compiled, checkpointed = _UNAMBIGUOUS
-    for name, value in weights.items():
+    for pair in pairs:
+        if not (isinstance(pair, (tuple, list)) and len(pair) == 2):
+            raise TypeError(
+                f"weights has an item of type {type(pair).__name__} where a (name, tensor) is needed: "
+                "pass the module, or its named_parameters()"
+            )
+        name, value = pair
         if not isinstance(name, str):
             raise TypeError(f"the name {name!r} is of type {type(name).__name__}: name each tensor by a str")
         if compiled in name or checkpointed in name:

@@ -1,7 +1,9 @@
 """The `rename` option."""
 
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+from resilience import LayoutError
 
 Renamer: TypeAlias = Callable[[str], str | None]
 Rename: TypeAlias = Mapping[str, str | None] | Renamer
@@ -26,6 +28,21 @@ def renamer(rename: Rename | None) -> Renamer | None:
     return checked
 
 
+def renamed(named: list[tuple[str, Any]], rename: Renamer | None) -> list[tuple[str, Any]]:
+    if rename is None:
+        return named
+    kept: dict[str, tuple[str, Any]] = {}
+    for name, value in named:
+        if (new := rename(name)) in kept:
+            raise LayoutError(
+                f"rename= calls both {kept[new][0]!r} and {name!r} {new!r}: "
+                "give one of them another name, or None to leave it out"
+            )
+        if new is not None:
+            kept[new] = name, value
+    return [(new, value) for new, (_, value) in kept.items()]
+
+
 def _by_prefix(rename: Mapping[str, str | None]) -> Renamer:
     """The longest key wins. Keys match whole parts, so that `layers.1` leaves `layers.10` alone."""
     table: dict[str, str | None] = {}
@@ -36,7 +53,7 @@ def _by_prefix(rename: Mapping[str, str | None]) -> Renamer:
             raise ValueError(f"rename has {old!r} both with and without its last dot: keep one")
         table[old.removesuffix(".")] = new and new.removesuffix(".")
 
-    def renamed(name: str) -> str | None:
+    def new_name(name: str) -> str | None:
         old = name
         while old and old not in table:
             old = old.rpartition(".")[0]
@@ -45,4 +62,4 @@ def _by_prefix(rename: Mapping[str, str | None]) -> Renamer:
         new = table[old]
         return None if new is None else ".".join(filter(None, (new, name[len(old) :].removeprefix("."))))
 
-    return renamed
+    return new_name

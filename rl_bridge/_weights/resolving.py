@@ -1,5 +1,7 @@
+"""From weights in any of their forms to shards."""
+
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -10,18 +12,24 @@ from resilience._layout import Shard, unchecked_shard
 
 from . import dtensor as _dtensor
 from . import experts as _experts
+from . import flat as _flat
 from . import names as _names
 from . import peft as _peft
 from .fsdp import gathered_parameters
-from .local import PLAIN, plain
+from .local import PLAIN, check_marks, plain
+from .rename import Renamer, renamed
 
-Weights: TypeAlias = nn.Module | Sequence[nn.Module] | Mapping[str, torch.Tensor | Shard | Sequence[Shard]]
+_Value: TypeAlias = torch.Tensor | Shard | Sequence[Shard] | nn.Module
+Weights: TypeAlias = nn.Module | Sequence[nn.Module] | Mapping[str, _Value] | Iterable[tuple[str, _Value]]
+Named: TypeAlias = list[tuple[str, Any]]
 
 
-def resolve(weights: Weights, *, reshard: bool = False) -> dict[str, list[Shard]]:
+def resolve(
+    weights: Weights, *, reshard: bool = False, rename: Renamer | None = None
+) -> dict[str, list[Shard]]:
     """This rank's shards by checkpoint name. Their tensors alias the live memory. Runs no collective.
 
-    A caller that is about to write passes `reshard=True`. An FSDP2 module then lets go of its gathered
+    A caller that is about to write passes `reshard=True`. A sharded module then lets go of its gathered
     copies, on which its next forward pass would otherwise run. A PEFT model stands for its adapter.
     """
     named = [
@@ -29,26 +37,45 @@ def resolve(weights: Weights, *, reshard: bool = False) -> dict[str, list[Shard]
         for part in parts(weights)
         for pair in (part if not isinstance(part, _names.Walk) else _destinations(part, reshard))
     ]
-    return not_empty(shards_of(named, reshard=reshard), weights)
+    return not_empty(shards_of(renamed(named, rename), reshard=reshard), weights)
 
 
-def parts(weights: Weights) -> Sequence[_names.Walk | Iterable[tuple[str, Any]]]:
+def repeatable(weights: Weights) -> Weights:
+    """`weights` in a form that can be read more than once."""
+    return list(weights) if isinstance(weights, Iterator) else weights
+
+
+def parts(weights: Weights) -> list[_names.Walk | Named]:
+    """A walk for each module, and one list of all that is not in a module."""
     if isinstance(weights, nn.Module):
         return [_names.of_module(weights)]
-    if isinstance(weights, Mapping):
-        return [_names.of_mapping(weights)]
-    if isinstance(weights, list | tuple) and weights and all(isinstance(m, nn.Module) for m in weights):
-        return [_names.of_module(stage) for stage in weights]
-    raise TypeError(
-        "weights must be an nn.Module, a list of them or a mapping from name to tensor, "
-        f"not {type(weights).__name__}"
-    )
+    if isinstance(weights, torch.Tensor | str) or not isinstance(weights, Iterable):
+        raise TypeError(
+            "weights must be an nn.Module, a list of them, a mapping from name to tensor or an iterable of "
+            f"(name, tensor), not {type(weights).__name__}"
+        )
+    items: list[Any] = list(weights.items() if isinstance(weights, Mapping) else weights)
+    if items and all(isinstance(item, nn.Module) for item in items):
+        return [_names.of_module(stage) for stage in items]
+    walks: list[_names.Walk] = []
+    loose: Named = []
+    for name, value in _names.of_pairs(items):
+        if isinstance(value, nn.Module):
+            walks.append(_names.of_module(value, name and name.removesuffix(".") + "."))
+        else:
+            loose.append((name, value))
+    return [*walks, loose] if loose else [*walks]
 
 
-def _destinations(walk: _names.Walk, reshard: bool) -> list[tuple[str, Any]]:
+def prefixed(prefix: str, named: Named) -> Named:
+    return [(prefix + name, value) for name, value in named] if prefix else named
+
+
+def _destinations(walk: _names.Walk, reshard: bool) -> Named:
     if walk.peft:
-        return _peft.adapter(walk)[0]
-    return _experts.of_module(walk.root, walk.tensors, lambda packed: shards_of(packed, reshard=reshard))
+        return prefixed(walk.prefix, _peft.adapter(walk)[0])
+    named = _experts.of_module(walk.root, walk.tensors, lambda packed: shards_of(packed, reshard=reshard))
+    return prefixed(walk.prefix, named)
 
 
 def shards_of(named: Iterable[tuple[str, Any]], *, reshard: bool = False) -> dict[str, list[Shard]]:
@@ -66,21 +93,26 @@ def shards_of(named: Iterable[tuple[str, Any]], *, reshard: bool = False) -> dic
             if reshard:
                 group.reshard()
         if type(value) in PLAIN:
-            resolved[name] = [_whole(name, value)]
+            shards = _tensor(name, value, reshard)
         elif isinstance(value, Shard):
-            resolved[name] = [_checked(name, value)]
+            shards = [_checked(name, value)]
         elif isinstance(value, dtensor):
-            if shards := _dtensor.shards(name, value):
-                resolved[name] = shards
+            shards = _dtensor.shards(name, value)
+        elif isinstance(value, _flat.Flat):
+            if reshard:
+                _flat.reshard_fsdp1(value.handle)
+            shards = _flat.shards(name, value)
         elif isinstance(value, (list, tuple)):
-            resolved[name] = _several(name, value)
+            shards = _several(name, value)
         elif isinstance(value, torch.Tensor):
-            resolved[name] = [_whole(name, value)]
+            shards = _tensor(name, value, reshard)
         else:
             raise TypeError(
                 f"{name!r} is of type {type(value).__name__}: "
-                "pass a Tensor, a DTensor, a Shard or a list of Shards, or leave it out"
+                "pass a Tensor, a DTensor, a Shard, a list of Shards or a module, or leave it out"
             )
+        if shards:
+            resolved[name] = shards
     return resolved
 
 
@@ -93,10 +125,19 @@ def not_empty(resolved: dict[str, list[Shard]], weights: Weights) -> dict[str, l
     return resolved
 
 
-def _whole(name: str, tensor: torch.Tensor) -> Shard:
+def _tensor(name: str, tensor: torch.Tensor, reshard: bool) -> list[Shard]:
+    if fields := tensor.__dict__:
+        check_marks(name, fields)
+        if "ds_tensor" in fields:
+            return _flat.shards(name, _flat.of_zero(name, tensor, reshard=reshard))
     tensor = plain(name, tensor)
     shape = tuple(tensor.shape)
-    return unchecked_shard(tensor, shape, (0,) * len(shape))
+    if shape == (0,) and name.endswith("weight"):
+        raise LayoutError(
+            f"{name!r} is an empty placeholder, as in the state dict of a ZeRO-3 model: "
+            "pass the DeepSpeed engine or the module itself"
+        )
+    return [unchecked_shard(tensor, shape, (0,) * len(shape))]
 
 
 def _checked(name: str, shard: Shard) -> Shard:

@@ -10,6 +10,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from resilience import LayoutError
 from rl_bridge import Shard
 from rl_bridge._weights import resolve
+from tests.rl_bridge.test_exact import job
 
 
 class Model(nn.Module):
@@ -68,6 +69,32 @@ def test_names_that_clash():
         resolve(wrapper)
 
 
+def test_modules_in_a_mapping_take_their_keys_as_prefixes(url):
+    trained, serving = ({"policy": Model(), "critic.": nn.Linear(4, 1), "step": torch.rand(1)} for _ in "ab")
+    with job(url, [serving]) as sync:
+        sync(trained)
+    assert {"policy.embed.weight", "critic.bias", "step"} <= resolve(trained).keys()
+    for key in "policy", "critic.":
+        torch.testing.assert_close(serving[key].state_dict(), trained[key].state_dict(), rtol=0, atol=0)
+    assert serving["step"] == trained["step"]
+
+
+def test_pairs_are_read_once_even_from_a_stream_that_reuses_its_buffer(url):
+    trained, serving = (nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(3))) for _ in "ab")
+
+    def stream():
+        buffer = torch.empty(4, 4)
+        for name, parameter in trained.named_parameters():
+            yield name, buffer.copy_(parameter.detach())
+
+    with job(url, [serving.named_parameters()]) as sync:
+        for pairs in stream(), trained.named_parameters(), trained.state_dict().items():
+            for parameter in trained.parameters():
+                parameter.data.normal_()
+            sync(pairs)
+            torch.testing.assert_close(serving.state_dict(), trained.state_dict(), rtol=0, atol=0)
+
+
 class Tagged(torch.Tensor):
     pass
 
@@ -98,7 +125,16 @@ def part(size=4, dtype=torch.float32):
     return Shard(torch.ones(2, dtype=dtype), (size,), (0,))
 
 
+def marked(**attributes):
+    parameter = nn.Parameter(torch.ones(2))
+    vars(parameter).update(attributes)
+    return parameter
+
+
 BAD = {
+    "tensor-parallel": (LayoutError, lambda: marked(tensor_model_parallel=True, allreduce=True)),
+    "share of the experts": (LayoutError, lambda: marked(tensor_model_parallel=False, allreduce=False)),
+    "bitsandbytes": (LayoutError, lambda: marked(quant_state=object())),
     "meta device": (LayoutError, lambda: torch.ones(2, device="meta")),
     "meta": (LayoutError, lambda: [Shard(torch.ones(2, device="meta"), (2,), (0,))]),
     "sparse_coo": (LayoutError, lambda: torch.eye(2).to_sparse()),
@@ -133,7 +169,8 @@ def test_a_bad_value_is_named(cause):
         ({}, LayoutError, "no tensors in this dict"),
         (nn.ReLU(), LayoutError, "no tensors in this ReLU"),
         ({3: torch.ones(1)}, TypeError, "the name 3 is of type int"),
-        (nn.Linear(1, 1).named_parameters(), TypeError, "not generator"),
+        (nn.Linear(1, 1).parameters(), TypeError, "item of type Parameter.*named_parameters"),
+        ({"fc.weight": torch.empty(0)}, LayoutError, "'fc.weight' is an empty placeholder"),
         (torch.ones(1), TypeError, "not Tensor"),
     ],
 )

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper, offload_wrapper
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -124,6 +124,28 @@ def fsdp_over_tp(dp, tp):
 def test_fsdp_over_tensor_parallelism_with_uneven_rows(on_every_rank, dp, tp):
     for name, count in copies(on_every_rank(fsdp_over_tp, dp, tp)).items():
         assert count == (tp if name[0] == "r" and name.endswith("bias") else 1), name
+
+
+def fsdp_over_packed_rows(dp, tp):
+    """As transformers' `packed_colwise` shards a fused gate and up projection."""
+    mesh, packed = mesh_of(dp, tp), _StridedShard(0, split_factor=2)
+    if mesh.get_coordinate() is None:
+        return None
+    reference = {f"w{rows}": numbered(rows, 3) for rows in (4 * dp * tp, 6 * tp, 10 * tp)}
+    model = nn.Module()
+    for name, full in reference.items():
+        setattr(model, name, nn.Parameter(distribute_tensor(full, mesh["b"], [packed], src_data_rank=None)))
+    fully_shard(model, mesh=mesh["a"])
+    other = distribute_tensor(numbered(48, 1), mesh, model.get_parameter(name).placements, src_data_rank=None)
+    with pytest.raises(LayoutError, match="FSDP2 and distribute_tensor read differently"):
+        resolve({"w": other})
+    holdings(model.state_dict(), reference)
+    return holdings(model, reference)
+
+
+@pytest.mark.parametrize(("dp", "tp"), [(2, 2), (3, 2), (2, 3)])
+def test_fsdp_over_a_packed_projection(on_every_rank, dp, tp):
+    assert set(copies(on_every_rank(fsdp_over_packed_rows, dp, tp)).values()) == {1}
 
 
 def publish_from_a_mesh(url, hybrid):
@@ -279,8 +301,6 @@ def refused():
         resolve({"w": DTensor.from_local(torch.ones(3), mesh, [Shard(0)], shape=(12,), stride=(1,))})
     with torch.device("meta"), pytest.raises(LayoutError, match="'weight' is on the meta device"):
         resolve(fully_shard(nn.Linear(6, 6), mesh=mesh))
-    with pytest.raises(LayoutError, match="FSDP1"):
-        resolve(FullyShardedDataParallel(Model(), device_id=torch.device("cpu")))
     return True
 
 
