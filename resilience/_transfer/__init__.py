@@ -1,8 +1,10 @@
 """How boxes move between processes: holdings, the read server and client, fetching, staging and deltas."""
 
-from .changes import DeltaPolicy, Frozen
+from .changes import Frozen
+from .delta_policy import DeltaPolicy
 from .fetcher import Fetched, Fetcher, Request
-from .live import CHANGED, Live
+from .live import CHANGED, InPlace, Live
+from .placement import Place, free_memory
 from .protocol import Read, Refused
 from .read_client import ReadClient
 from .read_clients import ReadClients
@@ -10,7 +12,7 @@ from .relay import _WORTH
 from .serving import Serving
 from .shard_buffer import Describer, Narrowing, ShardBuffer, Shards, check_no_overlap
 from .snapshot_refs import Lendable, Loan, Meter
-from .staging import Fill, Landing, Place
+from .staging import Landing
 from .target import Target
 
 __all__ = [
@@ -20,8 +22,8 @@ __all__ = [
     "Describer",
     "Fetched",
     "Fetcher",
-    "Fill",
     "Frozen",
+    "InPlace",
     "Landing",
     "Lendable",
     "Live",
@@ -39,4 +41,5 @@ __all__ = [
     "Shards",
     "Target",
     "check_no_overlap",
+    "free_memory",
 ]

@@ -1,94 +1,74 @@
 """A snapshot as a source: dense, or as what has changed since a version that the reader has.
 
-Each snapshot is compared with the one before it once, for all readers. A delta carries new values, so the
-union of the positions of several steps serves a reader that skipped some.
+Each snapshot is compared with the one before it once, for all readers, as flat bytes. A delta carries new
+values, so the union of the positions of several steps serves a reader that skipped some.
 """
 
+import collections
+import functools
 import math
 import os
 import threading
-import time
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
-import numpy.typing as npt
 import torch
 
-from transport._runtime import current, in_thread
+from transport._runtime import Buffer, Checksum, RangeTable, current, fault_point, host_view, in_thread
+from transport._runtime.cuda import streams
+from transport.backends import Payload
 
-from .._layout import Piece
+from .._layout import Layout
 from .._membership import Stamp
 from . import delta as _delta
+from .protocol import Patch, Spans
 from .shard_buffer import ShardBuffer
-from .snapshot_refs import Delta, Lendable, Loan, Wanted
+from .snapshot_refs import Basis, Delta, Lendable, Loan, Parcel
+from .wanted import Scratch, Wanted
 
-Positions = npt.NDArray[np.int64] | None  # None where so much has changed that the tile goes dense
-_Tile = tuple[str, int, int]
+_TILE = 16 << 20  # bytes that are compared at a time
 _STEPS = 8
 _HISTORY_BYTES = 64 << 20  # or a sixteenth of the shard, if that is more
 _THREADS = max(1, min(8, (os.cpu_count() or 1) // 4))  # besides those that send, which scan too
-
-
-class DeltaPolicy:
-    """Whether deltas pay on a link: they do if it is much slower than the scan."""
-
-    def __init__(self, mode: bool | Literal["auto"]) -> None:
-        self.mode = mode
-        self.mostly_frozen = False  # then they are used on any link, so that frozen weights travel once
-        self.scan_rate = 3e9  # bytes a second, until it has been measured
-
-    def pays(self, link_rate: float | None) -> bool:
-        if self.mode != "auto":
-            return bool(self.mode)
-        slow = link_rate is None or 2 * link_rate < self.scan_rate  # the checksums cost about as much again
-        return slow or self.mostly_frozen
+_HASHED_ON_HOST, _HASHED_ON_GPU = 2 << 20, 64 << 20  # bytes at a time
 
 
 class Step:
-    """The positions at which one snapshot differs from the one before it, tile by tile."""
+    """Where one snapshot differs from the one before it, tile by tile."""
 
-    def __init__(self, old: ShardBuffer, new: ShardBuffer, base: int) -> None:
-        self.base = base
+    def __init__(self, old: Buffer, new: Buffer, unit: int, base: int) -> None:
+        self.base, self.unit = base, unit
         self.nbytes = 0
-        self._stocks: tuple[ShardBuffer, ShardBuffer] | None = (old, new)
-        self._found: dict[_Tile, Positions] = {}
-        self._claims: dict[_Tile, threading.Lock] = {}
-        self._compared = 0
+        self._buffers: tuple[Buffer, Buffer] | None = (old, new)
+        self._found: dict[int, _delta.Changes] = {}
+        self._claims = [threading.Lock() for _ in range(0, len(new.tensor), _TILE)]
 
-    def positions(self, tile: _Tile, *, wait: bool = True) -> Positions:
-        """Whoever needs a tile first scans it."""
-        claim = self._claims.setdefault(tile, threading.Lock())
-        if tile not in self._found and claim.acquire(blocking=wait):
-            try:
-                if tile not in self._found and (stocks := self._stocks):
-                    old, new = (stock.tiles[tile][1] for stock in stocks)
-                    self._found[tile] = found = _delta.changed(old, new)
-                    if found is not None:
-                        self.nbytes += found.nbytes
-                        self._compared += new.nbytes
-            finally:
-                claim.release()
-        return self._found.get(tile)
+    def changes(self, start: int, stop: int) -> _delta.Changes:
+        """Those in the tiles that these bytes touch. Whoever needs a tile first scans it."""
+        tiles = range(start // _TILE, -(-stop // _TILE))
+        for wait in False, True:
+            for tile in tiles:
+                self._scan(tile, wait=wait)
+        found = [
+            self._found.get(tile) or _shifted(_delta.Changes.everything(_TILE), tile * _TILE)
+            for tile in tiles
+        ]
+        return found[0] if len(found) == 1 else _delta.Changes(*map(np.concatenate, zip(*found, strict=True)))
 
     def give_up(self) -> None:
-        self._stocks = None
+        self._buffers = None
 
-    async def scan(self, loans: Sequence[Loan], policy: DeltaPolicy) -> None:
+    async def scan(self, loans: Sequence[Loan]) -> None:
         """Scan every tile in the background, so that the older snapshot is free again soon."""
-        workers, spent = current().workers, list[float]()
+        workers = current().workers
 
-        def sweep() -> None:
-            started = time.thread_time()
-            for tile in list(self._stocks[1].tiles) if self._stocks else ():
-                self.positions(tile, wait=False)
-            spent.append(time.thread_time() - started)
+        def sweep(wait: bool = False) -> None:
+            for tile in range(len(self._claims)):
+                self._scan(tile, wait=wait)
 
         def scan() -> None:
             workers.together([sweep] * _THREADS, self.give_up)
-            for claim in list(self._claims.values()):  # a reader may be in the middle of one
-                with claim:
-                    pass
+            sweep(wait=True)  # a reader may be in the middle of one
 
         try:
             await in_thread(scan, self.give_up)
@@ -96,23 +76,33 @@ class Step:
             self.give_up()
             for loan in loans:
                 loan.end(clean=True)
-        if self._compared > 16 << 20 and (seconds := math.fsum(spent)):
-            policy.scan_rate = _THREADS * self._compared / seconds
+
+    def _scan(self, tile: int, *, wait: bool) -> None:
+        if tile not in self._found and self._claims[tile].acquire(blocking=wait):
+            try:
+                if tile not in self._found and (buffers := self._buffers):
+                    old, new = (buffer.tensor[tile * _TILE :][:_TILE] for buffer in buffers)
+                    self._found[tile] = found = _shifted(_delta.changed(old, new, self.unit), tile * _TILE)
+                    self.nbytes += found.offsets.nbytes
+            finally:
+                self._claims[tile].release()
 
 
 class Frozen(Lendable):
     """A snapshot's bytes, which cannot change under a reader."""
+
+    buffer: Buffer
 
     def __init__(self, stock: ShardBuffer) -> None:
         super().__init__(stock.layout, stock.buffer)
         self.stock = stock
         self.run: int | None = None
         self._steps: list[Step] = []  # newest first
-        self._deltas: dict[tuple[int, Piece], Delta | None] = {}
+        self._deltas: dict[tuple[bytes, int, int, Basis], Delta | None] = {}
 
     def follow(self, previous: "Frozen", base: int) -> tuple[Step, list[Loan]]:
         """Begin to compare this with the snapshot before it, of version `base`."""
-        step = Step(previous.stock, self.stock, base)
+        step = Step(previous.buffer, self.buffer, _unit(self.layout), base)
         self._steps, room = [step], max(_HISTORY_BYTES, self.layout.nbytes // 16)
         for older in previous._steps[: _STEPS - 1]:
             if (room := room - older.nbytes) < 0:
@@ -123,32 +113,64 @@ class Frozen(Lendable):
     def has_deltas(self, base: Stamp) -> bool:
         return base.run == self.run and any(step.base == base.version for step in self._steps)
 
-    def pack(self, wanted: Wanted, indices: Sequence[int], base: Stamp | None) -> list[torch.Tensor | Delta]:
-        views = wanted.views(self.stock)
-        if base is None:
-            return [views[index] for index in indices]
-        return [
-            self._delta(base.version, wanted.pieces[index], views[index]) or views[index] for index in indices
-        ]
+    def pack(self, wanted: Wanted, start: int, stop: int, basis: Basis | None, grain: int) -> Parcel:
+        batches, span = wanted.batches(self.stock, self.buffer, wanted.table), wanted.span(start, stop)
+        whole = batches.payload(span)
+        if basis is None:
+            return Parcel(whole)
+        if (key := (wanted.digest, start, stop, basis)) not in self._deltas:
+            blob, dense = self._encode(whole.table, basis.stamp.version)
+            self._deltas[key] = None
+            if 2 * len(blob) + sum(high - low for low, high in dense) < whole.nbytes:
+                parallel = basis.on_gpu or streams.gpu(self.buffer.tensor.device) is not None
+                checksum = self._checksum(whole, wanted.scratch, grain, parallel=parallel)
+                dense = [(span[0] + low, span[0] + high) for low, high in dense]
+                fault_point("delta.encoded", blob)
+                self._deltas[key] = Delta(Patch(dense, len(blob), checksum, parallel), blob)
+        delta = self._deltas[key]
+        return Parcel(batches.payload(*delta.patch.dense), delta) if delta else Parcel(whole)
 
-    def _delta(self, base: int, piece: Piece, view: torch.Tensor) -> Delta | None:
-        if (base, piece) not in self._deltas:
-            tile = (self.layout.entries[piece.name].alias_of or piece.name, piece.shard, piece.tile)
-            positions, delta = self._positions(base, tile), None
-            if positions is not None:
-                box, tensor = self.stock.tiles[tile]
-                blob = _delta.encode(positions, tensor, box, piece.box)
-                if 2 * len(blob) < view.nbytes:
-                    delta = Delta(blob, _delta.checksum(view))
-            self._deltas[base, piece] = delta
-        return self._deltas[base, piece]
+    def _encode(self, table: RangeTable, base: int) -> tuple[bytearray, Spans]:
+        """The new values of single elements since `base`, and the spans that must go dense."""
+        low, high = table.extents()
+        steps = self._steps[: [step.base for step in self._steps].index(base) + 1]
+        found = [step.changes(int(low.min()), int(high.max())) for step in steps]
+        offsets, dense = functools.reduce(_union, found)
+        unit = min(steps[0].unit, table.alignment)
+        if unit < steps[0].unit:
+            offsets = (offsets[:, None] + np.arange(0, steps[0].unit, unit)).reshape(-1)
+        offsets, positions = table.locate(offsets)
+        shift = unit.bit_length() - 1
+        blob = _delta.encode(positions >> shift, _delta.gather(self.buffer.tensor, offsets >> shift, unit))
+        return bytearray(blob), [(a, b) for a, b in table.locate_spans(dense).tolist()] if len(dense) else []
 
-    def _positions(self, base: int, tile: _Tile) -> Positions:
-        found = []
-        for step in self._steps:
-            if (positions := step.positions(tile)) is None:
-                return None
-            found.append(positions)
-            if step.base == base:
-                break
-        return found[0] if len(found) == 1 else np.unique(np.concatenate(found))
+    def _checksum(self, payload: Payload, scratch: Scratch, grain: int, *, parallel: bool) -> int:
+        checksum, device = Checksum(parallel=parallel), self.buffer.tensor.device
+        for chunk in payload.chunks(max(grain, _HASHED_ON_HOST if device.type == "cpu" else _HASHED_ON_GPU)):
+            if not parallel and (ranges := chunk.host_ranges(chunk.nbytes)):
+                for address, nbytes in ranges:
+                    checksum.update(torch.frombuffer(host_view(address, nbytes), dtype=torch.uint8))
+            else:
+                chunk.pack(packed := scratch.take(chunk.nbytes, device).tensor)
+                checksum.update(packed[: chunk.nbytes])
+        return checksum.digest()
+
+
+def _shifted(changes: _delta.Changes, by: int) -> _delta.Changes:
+    return _delta.Changes(changes.offsets + by, changes.dense + by)
+
+
+def _union(one: _delta.Changes, other: _delta.Changes) -> _delta.Changes:
+    offsets = np.sort(np.concatenate([one.offsets, other.offsets]), kind="stable")  # which merges sorted runs
+    starts, stops = np.sort(np.concatenate([one.dense, other.dense]), axis=0).T
+    gaps = np.flatnonzero(starts[1:] > stops[:-1])
+    dense = np.stack([np.append(starts[:1], starts[gaps + 1]), np.append(stops[gaps], stops[-1:])], axis=1)
+    return _delta.Changes(offsets[np.diff(offsets, prepend=-1) > 0], dense)
+
+
+def _unit(layout: Layout) -> int:
+    """The size of the elements that have most of the bytes."""
+    kinds, nbytes = layout.entries.kinds, collections.Counter({1: 0})
+    for kind, count in zip(kinds, np.bincount(layout.entries.index).tolist(), strict=False):
+        nbytes[min(kind.itemsize, 8)] += count * kind.itemsize * sum(box.numel for box in kind.boxes)
+    return nbytes.most_common(1)[0][0]

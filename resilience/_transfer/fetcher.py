@@ -13,7 +13,7 @@ import anyio
 from resilience._layout import check_scales
 from transport import BackendUnavailable, TransportError
 from transport._link import Settings
-from transport._runtime import Tasks, in_thread
+from transport._runtime import in_thread, together
 
 from .. import LayoutError
 from .._agreement import Failure, Fault
@@ -21,11 +21,13 @@ from .._layout import Layout, Missing, check, misfit, planner
 from .._membership import TRAINER, Holding, Member, Membership
 from .intake import Intake, Writer
 from .live import CHANGED, Live
+from .placement import Place
 from .protocol import Refused
 from .read_clients import ReadClients
 from .reading import Reading
+from .route import Route
 from .snapshot_refs import Meter
-from .staging import Landing, Place, Route, check_ties
+from .staging import Landing, check_ties
 from .target import Target
 
 _AT_ONCE = 16
@@ -95,7 +97,8 @@ class Fetcher:
                 reads = [holding for holding in tier if holding.member in step.routes]
                 failed = await _each(reads, functools.partial(self._read, request, step, fetched))
                 arrived = (use for landing in fetched.landings[before:] for use in landing.uses)
-                missing = planner.remaining(missing, arrived) if failed else step.missing
+                rest = functools.partial(planner.remaining, missing, arrived)
+                missing = await in_thread(rest) if failed else step.missing
             if failed:
                 failures |= failed
                 key = (object(),)
@@ -162,7 +165,8 @@ class Fetcher:
                 wanted, missing, layouts, cast=first.team == TRAINER, seed=wanted.digest.hex()
             )
             routes = {
-                member: Route(uses, layouts[member], request.place) for member, uses in made.reads.items()
+                member: Route(uses, layouts[member], request.place, wanted.nbytes)
+                for member, uses in made.reads.items()
             }
             return _Step(routes, made.missing)
 
@@ -202,13 +206,14 @@ class Fetcher:
             fetched.landings.append(mapped or arrived)
             self.received.nbytes += route.wanted.nbytes if mapped else 0
         if request.reserve and not mapped:
-            if tied := next((use for use in route.uses if use.checks), None):
+            if route.unstaged.has_checks:
+                tied = next(use for use in route.uses if use.checks)
                 raise LayoutError(
                     f"the destination ties {tied.piece.name!r} to {tied.checks[0]!r}, and the trainer does not; "
                     "without staging they cannot be compared, so tie them there or publish only one"
                 )
             fetched.reserved = True
-            fetched.landings.append(Landing(route.uses, None))
+            fetched.landings.append(route.unstaged)
         return None
 
     def _why(self, missing: Missing, failures: _Failures, *, everyone_answered: bool) -> Exception:
@@ -230,7 +235,6 @@ class Fetcher:
 async def _each(holdings: list[Holding], work: Callable[[Holding], Awaitable[None]]) -> _Failures:
     """Work with several holders at once, and return what went wrong with each."""
     failed: _Failures = {}
-    fatal: list[Exception] = []
     slots = asyncio.Semaphore(_AT_ONCE)
 
     async def run(holding: Holding) -> None:
@@ -244,23 +248,7 @@ async def _each(holdings: list[Holding], work: Callable[[Holding], Awaitable[Non
         except TransportError as error:
             failed[holding.member] = error
 
-    def stop(error: Exception) -> None:
-        fatal.append(error)
-        scope.cancel()
-
-    with anyio.CancelScope() as scope:
-        tasks = Tasks(stop)
-        for holding in holdings:
-            tasks.start(run, holding)
-        try:
-            await tasks.join()
-        finally:
-            if len(tasks):
-                with anyio.move_on_after(_GRACE, shield=True):
-                    await tasks.join()
-                await tasks.stop()
-    if fatal:
-        raise fatal[0]
+    await together([functools.partial(run, holding) for holding in holdings], _GRACE)
     return failed
 
 
@@ -268,8 +256,8 @@ async def _keep(own: Live | None, route: Route) -> Landing:
     """Bytes that this rank has already are staged too, since its new weights may reuse their memory."""
     if own is None or own.layout.digest != route.layout.digest or not own.readable():
         raise Refused(CHANGED)
-    await in_thread(lambda: own.copy(route.wanted, range(len(route.uses)), route.staged().views))
-    return route.staged()
+    await in_thread(lambda: own.copy(route.wanted, route.staged().buffer))
+    return route.staged().landing
 
 
 def _prepare(landings: list[Landing], target: Target) -> None:

@@ -1,23 +1,26 @@
 """One version of one route as it arrives, which other generators may read as far as it has come."""
 
-import bisect
+import itertools
 import logging
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from transport import TransportError
-from transport._runtime import Buffer, Signal, offsets, typed
+from transport._runtime import Checksum, Signal, fault_point, in_thread
 from transport.backends import Payload
 
 from .._agreement import Failure, Fault
 from .._membership import Stamp
 from . import delta as _delta
-from .protocol import Batch, Refused
+from .protocol import Batch, Patch, Refused
 from .read_client import ReadClient
-from .snapshot_refs import Delta, Lendable, Meter, Wanted
-from .staging import Landing, Route
+from .route import WINDOW, Route, Staging
+from .snapshot_refs import Basis, Delta, Lendable, Meter, Parcel
+from .staging import Landing
+from .wanted import Wanted, in_order
 
 log = logging.getLogger("rl_bridge")
 Writer = Callable[[Landing], None]
@@ -31,101 +34,104 @@ class Intake(Lendable):
         self.id = secrets.token_bytes(8)
         self.route, self.stamp, self.writer = route, stamp, writer
         # Staging that holds any mix of this base and later versions is put right by a delta from the base.
-        self.base = route.base if route.base != stamp and not writer else None
-        self.have = [False] * len(route.uses)
-        self.damaged = False
+        self.base = route.base if route.base != stamp and route.ready and not writer else None
+        self.have = np.zeros(len(route.uses), bool)
+        self.damaged = False  # then it asks for no more deltas
         self.wire_bytes = self.dense_bytes = 0
-        self._deltas: dict[int, Delta] = {}
+        self._deltas: dict[
+            int, tuple[int, Delta]
+        ] = {}  # by the first piece of each batch: its end, and itself
         self._received = received
         self._ended = False
         self._changed = Signal()
 
-    def lacking(self) -> list[int]:
-        return [index for index, there in enumerate(self.have) if not there]
+    async def make_room(self) -> None:
+        """Outside `Link.run`, where a lack of memory would count as the link's failure."""
+        route = self.route
+        if self.writer:
+            await in_thread(route.window)
+        elif not route.ready:
+            self.damaged |= route.staging is not None
+            await in_thread(route.staged)
 
     def end(self) -> Landing:
         """No more will come. Returns what has."""
         self._ended = True
         self._changed.notify()
-        route = self.route
-        if self.writer is None and all(self.have):
-            route.base = self.stamp
-            return route.staged()
-        arrived = [index for index, there in enumerate(self.have) if there]
-        views = [route.staged().views[index] for index in arrived] if self.writer is None else None
-        return Landing([route.uses[index] for index in arrived], views)
+        route, staging = self.route, None if self.writer else self.route.staging
+        if self.have.all():
+            route.base = self.stamp if staging else route.base
+            return staging.landing if staging else route.unstaged
+        have = self.have.tolist()
+        views = list(itertools.compress(staging.landing.views, have)) if staging else None
+        return Landing(list(itertools.compress(route.uses, have)), views)
 
-    async def take(self, source: ReadClient, batch: Batch, indices: Sequence[int]) -> None:
+    async def take(self, source: ReadClient, batch: Batch, start: int) -> None:
         """Receive one batch. What arrives whole counts, also if the rest is cut off."""
-        sizes = self.route.wanted.sizes
-        if not all(
-            index in indices and length <= sizes[index] for index, (length, _) in batch.deltas.items()
-        ) or (batch.deltas and self.base is None):
-            raise source.link.control.violation("it sent deltas that were not asked for")
-        dense = [index for index in indices if index not in batch.deltas]
-        arrived: list[int] = []
+        wanted, patch, stop, end = self.route.wanted, batch.patch, start + batch.count, start
+        low, high = wanted.span(start, stop)
+        if patch and not (self.base and patch.length <= high - low and in_order(patch.dense, low, high)):
+            raise source.link.control.violation("it sent a delta that was not asked for")
+        if self.writer and batch.count > 1 and high - low > WINDOW:
+            raise source.link.control.violation("it sent a larger batch than was asked for")
+
+        def receive(payload: Payload) -> None:
+            payload.grain = batch.grain
+            payload.arrived()  # clears the marks of its last use
+            if payload.nbytes:
+                source.link.backend.recv(payload)
+
+        def dense() -> None:
+            nonlocal end
+            payload = self.route.staged().batches.payload((low, high))
+            try:
+                receive(payload)
+            except (TransportError, OSError):
+                end = wanted.reach(start, payload.arrived())
+                raise
+            end = stop
+
+        def written(writer: Writer) -> None:
+            nonlocal end
+            window = self.route.in_window(start, stop)
+            receive(window.batches.payload((0, high - low)))
+            writer(window.landing)
+            end = stop
+
+        def patched(patch: Patch) -> None:
+            nonlocal end
+            staging, delta = self.route.staged(), Delta(patch, bytearray(patch.length))
+            receive(staging.batches.payload(*patch.dense))
+            receive(blob_payload(delta))
+            if self._patch(staging.buffer.tensor[low:high], delta, source):
+                self._deltas[start], end = (stop, delta), stop
+
         try:
-            await source.link.run(lambda: self._receive(source, dense, batch, arrived))
+            await source.link.run(
+                lambda: patched(patch) if patch else written(self.writer) if self.writer else dense()
+            )
         finally:
-            for index in arrived:
-                self.have[index] = True
-            nbytes = sum(sizes[index] for index in arrived if index not in batch.deltas)
-            self.dense_bytes += nbytes
-            nbytes += sum(length for length, _ in batch.deltas.values())
+            self.have[start:end] = True
+            nbytes = wanted.count([(start, end)])
+            if patch:
+                nbytes = patch.length + sum(b - a for a, b in patch.dense)
+            else:
+                self.dense_bytes += nbytes
             self.wire_bytes += nbytes
             self._received.nbytes += nbytes
             self._changed.notify()
 
-    def _receive(self, source: ReadClient, dense: list[int], batch: Batch, arrived: list[int]) -> None:
-        route = self.route
-        starts, nbytes = offsets((route.wanted.sizes[index], route.dtypes[index].itemsize) for index in dense)
-        if self.writer:
-            if source.window is None or source.window.tensor.nbytes < nbytes:
-                source.window = Buffer(nbytes + (1 << 20), route.place.device, pinned=route.place.pinned)
-            tensors = [source.window.tensor[:nbytes]]
-        else:
-            tensors = route.memory(dense)
-        blobs = bytearray(sum(length for length, _ in batch.deltas.values()))
-        payload = Payload([*tensors, torch.frombuffer(blobs, dtype=torch.uint8)] if blobs else tensors)
+    def _patch(self, data: torch.Tensor, delta: Delta, source: ReadClient) -> bool:
+        fault_point("delta.received", data)
         try:
-            if payload.nbytes:
-                source.link.backend.recv(payload)
-        except (TransportError, OSError):
-            ends = [start + route.wanted.sizes[index] for start, index in zip(starts, dense, strict=True)]
-            arrived += [] if self.writer else dense[: bisect.bisect_right(ends, payload.arrived())]
-            raise
-        if self.writer:
-            uses = [route.uses[index] for index in dense]
-            parts = zip(starts, dense, uses, strict=True)
-            self.writer(
-                Landing(
-                    uses, [typed(tensors[0], at, route.dtypes[i], u.piece.box.shape) for at, i, u in parts]
-                )
-            )
-        arrived += dense
-        at = 0
-        for index, (length, checksum) in batch.deltas.items():
-            if self._patch(index, Delta(bytes(blobs[at : at + length]), checksum), source):
-                arrived.append(index)
-            at += length
-
-    def _patch(self, index: int, delta: Delta, source: ReadClient) -> bool:
-        view = self.route.staged().views[index]
-        try:
-            _delta.patch(delta.blob, view)
-            if _delta.checksum(view) != delta.checksum:
+            _delta.patch(delta.blob, data)
+            if Checksum(parallel=delta.patch.parallel).update(data).digest() != delta.patch.checksum:
                 raise _delta.Damaged("the result does not have the publisher's checksum")
         except _delta.Damaged as error:
-            name = self.route.uses[index].piece.name
-            log.warning(
-                "fetching part of %r again: its delta from %s is damaged: %s",
-                name,
-                source.link.control.peer,
-                error,
-            )
+            peer = source.link.control.peer
+            log.warning("fetching %d bytes again: their delta from %s is damaged: %s", len(data), peer, error)
             self.damaged = True
             return False
-        self._deltas[index] = delta
         return True
 
     # As a relay
@@ -133,24 +139,32 @@ class Intake(Lendable):
     def has_deltas(self, base: Stamp) -> bool:
         return base == self.base
 
-    async def available(self, wanted: Wanted, indices: Sequence[int]) -> int:
-        mine = wanted.within(self.route.wanted)
-        while True:
-            ready = (own is not None and self.have[own] for own in map(mine.__getitem__, indices))
-            if count := next((n for n, there in enumerate(ready) if not there), len(indices)):
-                return count
-            if self._ended or mine[indices[0]] is None:
+    async def available(self, wanted: Wanted, start: int, stop: int, basis: Basis | None) -> int:
+        mine = self.route.wanted
+        if not wanted.knows(mine):
+            await in_thread(lambda: wanted.within(mine))
+        own = wanted.within(mine).indices[start:stop]
+        while not (ready := self.have[own] & (own >= 0))[0]:
+            if self._ended or own[0] < 0:
                 raise Refused(Failure(Fault.UNAVAILABLE, "it has not received that part"))
             await self._changed.wait()
+        stop = stop if ready.all() else start + int(ready.argmin())
+        if basis and wanted.digest == mine.digest:  # a delta is passed on whole, as it came
+            if start in self._deltas:
+                return min(stop, self._deltas[start][0])
+            return min([stop, *(first for first in list(self._deltas) if first > start)])
+        return stop
 
-    def pack(self, wanted: Wanted, indices: Sequence[int], base: Stamp | None) -> list[torch.Tensor | Delta]:
-        mine, views = wanted.within(self.route.wanted), self.route.staged().views
-        parcels: list[torch.Tensor | Delta] = []
-        for index in indices:
-            own = mine[index] or 0
-            box, held = wanted.pieces[index].box, self.route.uses[own].piece.box
-            if box != held:
-                parcels.append(views[own][box.slices(held)])
-            else:
-                parcels.append(self._deltas[own] if base and own in self._deltas else views[own])
-        return parcels
+    def pack(self, wanted: Wanted, start: int, stop: int, basis: Basis | None, grain: int) -> Parcel:
+        staging: Staging | None = self.route.staging
+        if staging is None or self.writer:
+            raise Refused(Failure(Fault.UNAVAILABLE, "it keeps no staging"))
+        batches = wanted.batches(staging, staging.buffer, wanted.within(self.route.wanted).table)
+        end, delta = self._deltas.get(start, (None, None))
+        if delta and basis and end == stop and wanted.digest == self.route.wanted.digest:
+            return Parcel(batches.payload(*delta.patch.dense), delta)
+        return Parcel(batches.payload(wanted.span(start, stop)))
+
+
+def blob_payload(delta: Delta) -> Payload:
+    return Payload([torch.frombuffer(delta.blob, dtype=torch.uint8)] if delta.blob else [])

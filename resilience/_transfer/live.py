@@ -1,111 +1,212 @@
 """Live weights as a source: a generator's, or those of a trainer that takes no snapshot.
 
-The caller's code can write to them at any time, and torch does not record every write. So each part has a
-fingerprint, and a piece is copied and then checked against it before it is sent.
+The caller's code can write to them at any time, and torch does not record every write. So they are copied a
+group at a time, the copy is checked against that group's fingerprint, and pieces are cut from the copy.
 """
 
+import functools
 import logging
+import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
-import xxhash
 
-from transport._runtime import DTYPES, Copies, Signal, bits, host_view, in_thread, is_lazy
+from transport._runtime import DTYPES, Buffer, Copies, RangeTable, Signal, fault_point, in_thread, typed
+from transport.backends import Payload
 
 from .. import Box
 from .._agreement import Failure, Fault
-from .._membership import Stamp
+from .._layout import planner, tiles
+from .fingerprints import Fill, Fingerprinter, Group
 from .protocol import Refused
-from .shard_buffer import ShardBuffer
-from .snapshot_refs import Delta, Lendable, Wanted
-from .staging import Fill
+from .shard_buffer import ShardBuffer, memory_of
+from .snapshot_refs import Basis, Lendable, Parcel
+from .wanted import Scratch, Wanted
 
 log = logging.getLogger("rl_bridge")
 CHANGED = Failure(Fault.GONE, "its weights have changed since they held that version")
-_MOST = 16 << 20  # bytes copied at a time
+_ON_HOST, _ON_GPU = 8 << 20, 64 << 20  # the most bytes in a batch
+
+
+class _Cut(NamedTuple):
+    """What one group gives to a batch."""
+
+    group: int
+    storages: list[torch.UntypedStorage]
+    memory: torch.Tensor
+    copy_in: Copies
+    copy_out: Copies
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.window = Scratch()
+        self.batches: dict[tuple[int, int], tuple[Payload, list[_Cut]]] = {}
+
+
+class _Grouping:
+    """The groups of some weights, and the copies that have been prepared for each reader."""
+
+    def __init__(self, groups: list[Group]) -> None:
+        self.groups = groups
+        self.readers: weakref.WeakKeyDictionary[Wanted, _Reader] = weakref.WeakKeyDictionary()
+
+    @functools.cached_property
+    def by_name(self) -> dict[str, list[tuple[Box, int, int]]]:
+        """Each part's box, its group, and its index in that."""
+        found = defaultdict(list)
+        for number, group in enumerate(self.groups):
+            for index, (name, box) in enumerate(group.parts):
+                found[name].append((box, number, index))
+        return found
+
+    def cuts(self, wanted: Wanted, start: int, stop: int, into: torch.Tensor) -> list[_Cut]:
+        needs: dict[int, list[tuple[torch.Tensor, int, tuple[slice, ...]]]] = defaultdict(list)
+        for piece, at in zip(wanted.pieces[start:stop], wanted.starts[start:stop], strict=True):
+            entry = wanted.layout.entries[piece.name]
+            view = typed(into, at - wanted.starts[start], DTYPES[entry.dtype], piece.box.shape)
+            for box, number, index in self.by_name[entry.alias_of or entry.name]:
+                if common := box.intersect(piece.box):
+                    needs[number].append((view[common.slices(piece.box)], index, common.slices(box)))
+        return [self.cut(number, wanted.scratch, some) for number, some in needs.items()]
+
+    def cut(
+        self, number: int, scratch: Scratch, needs: Iterable[tuple[torch.Tensor, int, tuple[slice, ...]]] = ()
+    ) -> _Cut:
+        group = self.groups[number]
+        memory, views = group.packed(scratch)
+        return _Cut(
+            number,
+            [tensor.untyped_storage() for tensor in group.tensors],
+            memory,
+            Copies(zip(views, group.tensors, strict=True)),
+            Copies((view, views[index][part]) for view, index, part in needs),
+        )
 
 
 class Live(Lendable):
+    """Weights that hold a version for as long as nobody writes to them."""
+
     def __init__(self, stock: ShardBuffer) -> None:
         super().__init__(stock.layout)
         self.stock = stock
         self.valid = True
         self.wanted = Signal()  # somebody is waiting for the fingerprints
-        self._addresses = [tensor.data_ptr() for tensor in stock.flat()]
-        self._prints: dict[str, list[tuple[Box, torch.Tensor, bytes]]] | None = None
+        self._addresses = list(map(torch.Tensor.data_ptr, stock.flat()))
+        self._grouping = _Grouping([])
+        self._prints: list[int] | None = None
         self._recorded = Signal()
 
     def readable(self) -> bool:
         """False once the weights are being replaced, or their memory has been freed."""
-        self.valid = self.valid and self._addresses == [tensor.data_ptr() for tensor in self.stock.flat()]
+        self.valid = self.valid and self._addresses == list(map(torch.Tensor.data_ptr, self.stock.flat()))
         return self.valid
 
-    def fingerprint(self, fills: Iterable[Fill]) -> None:
-        """Note what each destination should hold, going by its source. Runs on a worker."""
-        prints = defaultdict(list)
-        for name, box, destination, source in fills:
-            if source.dtype != destination.dtype or source.device != destination.device:
-                source = source.to(destination.device, destination.dtype)
-            prints[name].append((box, destination, _fingerprint(source)))
-        self._prints = prints
+    async def record(self, prepare: Callable[[], Sequence[Fingerprinter]]) -> None:
+        """Note what the weights should hold, going by what they were filled from."""
 
-    async def record(self, fills: Iterable[Fill]) -> None:
+        def record() -> None:
+            printers = prepare()
+            self._grouping = _Grouping([group for printer in printers for group in printer.groups])
+            self._prints = [taken for printer in printers for taken in printer.run()]
+
         try:
             if self.valid:
-                await in_thread(lambda: self.fingerprint(fills))
+                await in_thread(record)
         except RuntimeError as error:  # such as no memory for a temporary: it costs only the right to serve
             log.warning("these weights cannot serve as a source: %s", error)
         finally:
             if self._prints is None:
-                self.valid, self._prints = False, {}
+                self.valid, self._prints = False, []
             self._recorded.notify()
 
-    async def available(self, wanted: Wanted, indices: Sequence[int]) -> int:
+    async def available(self, wanted: Wanted, start: int, stop: int, basis: Basis | None) -> int:
         while self._prints is None:
             self.wanted.notify()
             await self._recorded.wait()
-        count, nbytes = 1, wanted.sizes[indices[0]]
-        while count < len(indices) and (nbytes := nbytes + wanted.sizes[indices[count]]) <= _MOST:
-            count += 1
-        return count
+        most = _ON_HOST if self._device.type == "cpu" else _ON_GPU
+        return min(stop, max(start + 1, wanted.reach(start, most)))
 
-    def pack(self, wanted: Wanted, indices: Sequence[int], base: Stamp | None) -> list[torch.Tensor | Delta]:
-        pieces, like = [wanted.pieces[i] for i in indices], next(iter(self.stock.flat()))
-        copies = [
-            like.new_empty(p.box.shape, dtype=DTYPES[self.layout.entries[p.name].dtype]) for p in pieces
-        ]
-        self.copy(wanted, indices, copies)
-        return list(copies)
+    def pack(self, wanted: Wanted, start: int, stop: int, basis: Basis | None, grain: int) -> Parcel:
+        self._require(self.valid)
+        reader = self._grouping.readers.setdefault(wanted, _Reader())
+        if (start, stop) not in reader.batches:
+            if any(start < high and low < stop for low, high in reader.batches):
+                reader.batches.clear()
+            nbytes = wanted.count([(start, stop)])
+            window = reader.window.take(nbytes, self._device)
+            payload = Payload.of(window, RangeTable.flat(0, nbytes))
+            reader.batches[start, stop] = payload, self._cuts(wanted, start, stop, window)
+        payload, cuts = reader.batches[start, stop]
+        self._require(all(map(self._run, cuts)))
+        return Parcel(payload)
 
-    def copy(self, wanted: Wanted, indices: Sequence[int], destinations: Sequence[torch.Tensor]) -> None:
-        """Copy pieces out, and raise `Refused` unless they are what was fingerprinted. Runs on a worker."""
-        pieces = [wanted.pieces[index] for index in indices]
-        read: dict[str, list[Box]] = defaultdict(list)
-        for piece in pieces:
-            read[self.layout.entries[piece.name].alias_of or piece.name].append(piece.box)
-        if self.valid and all(tensor.data_ptr() for name in read for tensor in self.stock.tensors[name]):
-            Copies(zip(destinations, map(self.stock.view, pieces), strict=True)).run()
-            if all(self.unchanged(name, boxes) for name, boxes in read.items()):
-                return
-        self.valid, self.sent.tampered = False, True
-        raise Refused(CHANGED)
+    def copy(self, wanted: Wanted, into: Buffer) -> None:
+        """Copy a whole route, and raise `Refused` unless it is what was fingerprinted. Runs on a worker."""
+        self._require(all(map(self._run, self._cuts(wanted, 0, len(wanted.pieces), into))))
 
-    def unchanged(self, name: str, boxes: Sequence[Box]) -> bool:
-        """Whether these parts of a tensor are what was fingerprinted. Runs on a worker."""
-        return all(
-            _fingerprint(view) == taken
-            for box, view, taken in (self._prints or {})[self.layout.entries[name].alias_of or name]
-            if any(box.intersect(other) for other in boxes)
-        )
+    def unchanged(self, parts: Iterable[tuple[str, Box]]) -> bool:
+        """Whether these parts of tensors are what was fingerprinted. Runs on a worker."""
+        numbers = {
+            number
+            for name, part in parts
+            for box, number, _ in self._grouping.by_name[self.layout.entries[name].alias_of or name]
+            if box.intersect(part)
+        }
+        scratch = Scratch()
+        return self.readable() and all(self._run(self._grouping.cut(n, scratch)) for n in numbers)
+
+    @property
+    def _device(self) -> torch.device:
+        return next(iter(self.stock.flat())).device
+
+    def _cuts(self, wanted: Wanted, start: int, stop: int, into: Buffer) -> list[_Cut]:
+        self._require(self.readable())  # torch refuses views of memory that has been freed
+        return self._grouping.cuts(wanted, start, stop, into.tensor)
+
+    def _run(self, cut: _Cut) -> bool:
+        if not (self.valid and self._prints and all(map(torch.UntypedStorage.nbytes, cut.storages))):
+            return False
+        fault_point("live.copying")
+        cut.copy_in.run()
+        fault_point("live.copied")
+        if self._grouping.groups[cut.group].checksum(cut.memory) != self._prints[cut.group]:
+            return False
+        cut.copy_out.run()
+        return True
+
+    def _require(self, unchanged: bool) -> None:
+        if not unchanged:
+            self.valid, self.sent.tampered = False, True
+            raise Refused(CHANGED)
 
 
-def _fingerprint(tensor: torch.Tensor) -> bytes:
-    if tensor.is_cpu and tensor.is_contiguous() and not is_lazy(tensor):
-        return xxhash.xxh3_64_digest(host_view(tensor.data_ptr(), tensor.nbytes))
-    values = bits(tensor.resolve_conj().resolve_neg()).contiguous()
-    if values.is_cpu:
-        return _fingerprint(values)
-    # On a device: the sums of the rows and of the columns, hashed on the host.
-    rows = values.view(-1, values.shape[-1] if values.ndim else 1)
-    return _fingerprint(torch.cat([rows.sum(0, dtype=torch.int64), rows.sum(1, dtype=torch.int64)]).cpu())
+class InPlace:
+    """Publishes a trainer's weights without a snapshot. It prepares again only if their memory has moved."""
+
+    def __init__(self) -> None:
+        self._memory: object = None
+        self._prepared: tuple[ShardBuffer, Fingerprinter, _Grouping] | None = None
+
+    def hold(self, weights: ShardBuffer) -> Live:
+        """Runs on a worker."""
+        memory = weights.layout, memory_of(list(weights.flat()))
+        if self._prepared is None or memory != self._memory:
+            detached = {name: [t.detach() for t in tensors] for name, tensors in weights.tensors.items()}
+            stock = ShardBuffer(weights.layout, detached)
+            printer = Fingerprinter(_tiles(stock), Scratch())
+            self._memory, self._prepared = memory, (stock, printer, _Grouping(printer.groups))
+        stock, printer, grouping = self._prepared
+        live = Live(stock)
+        live._grouping, live._prints = grouping, printer.run()
+        return live
+
+
+def _tiles(stock: ShardBuffer) -> Iterable[Fill]:
+    for name, entry in stock.layout.distinct.items():
+        for box, tensor in zip(entry.boxes, stock.tensors[name], strict=True):
+            for tile in tiles(box, planner.PIECE_BYTES // tensor.itemsize):
+                view = tensor if tile == box else tensor[tile.slices(box)]
+                yield Fill(name, tile, view, view)

@@ -9,6 +9,8 @@ from .._layout import Piece
 from .._membership import Stamp
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
+Spans = list[tuple[_Count, _Count]]  # (start, stop), sorted
+MOST_GRAIN = 32 << 20
 
 
 class Hello(msgspec.Struct, tag=True):
@@ -27,12 +29,13 @@ class Read(msgspec.Struct, tag=True, omit_defaults=True):
     stamp: Stamp
     digest: bytes
     pieces: list[Piece] | None = None  # None for the same ones as last time
-    only: list[_Count] | None = None  # indices into them; none at all just reserves the version
+    only: Spans | None = None  # of indices into them; none at all just reserves the version
     strict: bool = False
     mappable: bool = False
     base: Stamp | None = None  # a version of these pieces that the reader has, for deltas
-    batch: _Count = 0  # bytes in each batch
-    rate: float | None = None  # at which dense bytes have reached this reader
+    window: _Count = 0  # the most bytes in a batch, for a reader without staging
+    on_gpu: bool = False  # its staging is
+    busy: bool = False  # its threads have to wait for the GIL
     intake: bytes | None = None  # read this intake of the holder, which is then a relay
     chain: int | None = None  # allows a referral; names the chain that has just failed this reader, or -1
     offer: bytes | None = None  # the reader's own intake, to which later readers may be referred
@@ -53,7 +56,7 @@ class Mapped(msgspec.Struct, tag=True):
 class Leg(msgspec.Struct, array_like=True):
     member: str
     intake: bytes
-    indices: list[_Count] | None  # None for all
+    only: Spans | None  # None for all
 
 
 class Referral(msgspec.Struct, tag=True):
@@ -63,11 +66,21 @@ class Referral(msgspec.Struct, tag=True):
     legs: list[Leg]
 
 
+class Patch(msgspec.Struct, frozen=True, array_like=True):
+    """A batch as a delta: the `dense` spans of the route's bytes follow, and then `length` bytes for the rest."""
+
+    dense: Spans
+    length: _Count
+    checksum: int  # of the whole batch afterwards, by the publisher
+    parallel: bool  # the kind of checksum
+
+
 class Batch(msgspec.Struct, tag=True, omit_defaults=True):
-    """The next `count` pieces follow on the backend: the dense ones, and then the deltas end to end."""
+    """The next `count` pieces follow on the backend, end to end."""
 
     count: _Count
-    deltas: dict[int, tuple[_Count, int]] = {}  # by piece: its length, and the checksum of the result
+    grain: Annotated[int, msgspec.Meta(ge=0, le=MOST_GRAIN, multiple_of=16)] = 0
+    patch: Patch | None = None
 
 
 class Received(msgspec.Struct, tag=True):

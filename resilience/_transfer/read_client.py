@@ -7,14 +7,15 @@ import torch
 from msgspec.structs import replace
 
 from transport._link import Link, Service, Settings
-from transport._runtime import Buffer, Copies, in_thread
+from transport._runtime import Copies, in_thread
 
 from .._layout import Layout
 from .._membership import Session
 from . import protocol
 from .protocol import Refused
+from .route import Route
 from .shard_buffer import ShardBuffer
-from .staging import Landing, Route
+from .staging import Landing
 
 T = TypeVar("T")
 
@@ -31,7 +32,6 @@ class ReadClient:
         self.link, self.member = link, member
         self.rate: float | None = None  # of the last streamed read, in bytes a second
         self.idle = 0  # fetches since it was last used
-        self.window: Buffer | None = None  # through which a subscriber without staging receives
         self._named: bytes | None = None
         self._mappings: dict[int, _Mapping] = {}
         self._borrowing = False
@@ -100,14 +100,14 @@ class ReadClient:
         if backend.durable_mappings:
             return theirs
 
-        def copy_out() -> Landing:
-            mine = route.staged()
+        mine = (route.staged() if route.ready else await in_thread(route.staged)).landing
+
+        def copy_out() -> None:
             if mapping.copy_out is None or mapping.copy_out[0] is not mine:
                 mapping.copy_out = mine, Copies(zip(mine.views, theirs.views, strict=True))
             mapping.copy_out[1].run()
-            return mine
 
-        mine = await self.link.run(copy_out)
+        await self.link.run(copy_out)
         self.link.control.post(protocol.Release(confirm=True))
         await self.answer(protocol.Good)
         return mine

@@ -1,33 +1,41 @@
 """Reading one route of one version: from its holder, or from the relays to which the holder refers."""
 
+import bisect
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 
 import anyio
+import numpy as np
+from numpy.typing import NDArray
 
 from transport import TransportError
+from transport._runtime import fault_point
+from transport._runtime.cuda import streams
 from transport._runtime.recorder import Operation, Recorder
 
 from .._membership import Holding
 from . import protocol
 from .intake import Intake
+from .pacing import BATCH_SECONDS, LONG_ROUTE, MIB, STRETCH, gil_is_busy
 from .protocol import Refused
 from .read_client import ReadClient
+from .route import WINDOW
 from .staging import Landing
+from .wanted import spans
 
 log = logging.getLogger("rl_bridge")
 Connect = Callable[[str, str], Awaitable[ReadClient]]  # to a member, for the route of an origin
-_MIB = 1 << 20
-_BATCH_SECONDS = 0.02  # each relay adds about this much delay
-_WINDOW = 8 * _MIB
+_Pieces = NDArray[np.bool_]  # which of the route's
 _REFERRALS = 3
 # A relay is left once it has fallen this many seconds behind a third of the route's known rate.
-_SLACK, _SLOWER, _ASSUMED_RATE = 1.0, 3, 32 * _MIB
+_SLACK, _SLOWER, _ASSUMED_RATE = 1.0, 3, 32 * MIB
 
 
 class Reading:
+    """Fills one intake."""
+
     def __init__(
         self,
         intake: Intake,
@@ -46,7 +54,7 @@ class Reading:
         """Map the version if that needs no staging. Otherwise only make sure that the holder keeps it."""
         origin = await self._connect(self._holding.member, self._holding.member)
         mappable = origin.link.backend.durable_mappings
-        origin.ask(self._route, self._request(only=[], strict=self._strict, mappable=mappable))
+        origin.ask(self._route, self._request([], strict=self._strict, mappable=mappable))
         answer: protocol.Mapped | protocol.Batch = await origin.answer((protocol.Mapped, protocol.Batch))
         return await self._map(origin, answer) if isinstance(answer, protocol.Mapped) else None
 
@@ -55,15 +63,23 @@ class Reading:
         intake, route = self._intake, self._route
         origin = await self._connect(self._holding.member, self._holding.member)
         mappable = intake.writer is None or origin.link.backend.durable_mappings
+        if (
+            not origin.link.backend.same_host
+        ):  # nothing can be mapped, and the holder should not wait for this
+            await intake.make_room()
         chain, started = -1, time.monotonic()
         for attempt in range(_REFERRALS):
-            lacking = intake.lacking()
-            if not lacking or intake.damaged:
+            lacking = ~intake.have
+            if not lacking.any() or intake.damaged:
                 break
             first = attempt == 0
             offer = intake.id if self._serve else None
             read = self._request(
-                lacking, strict=self._strict and first, mappable=mappable and first, chain=chain, offer=offer
+                spans(lacking),
+                strict=self._strict and first,
+                mappable=mappable and first,
+                chain=chain,
+                offer=offer,
             )
             origin.ask(route, read)
             answer: protocol.Mapped | protocol.Referral | protocol.Batch
@@ -75,8 +91,8 @@ class Reading:
             else:
                 chain = answer.chain
                 await self._follow(origin, answer.legs, lacking)
-        while lacking := intake.lacking():  # a damaged delta is asked for again without a base, so this ends
-            await self._direct(origin, lacking)
+        while not intake.have.all():  # a damaged delta is asked for again without a base, so this ends
+            await self._direct(origin, ~intake.have)
         route.measured(intake.dense_bytes, time.monotonic() - started, whole=True)
         return None
 
@@ -96,90 +112,92 @@ class Reading:
             event.size = self._route.wanted.nbytes
             return await origin.map(self._route, answer)
 
-    def _request(self, only: Sequence[int], **options: object) -> protocol.Read:
-        intake, rate = self._intake, self._route.rate
+    def _request(self, only: protocol.Spans, **options: object) -> protocol.Read:
+        intake, route = self._intake, self._route
         return protocol.Read(
             self._holding.stamp,
             self._holding.digest,
-            only=None if len(only) == len(intake.have) else list(only),
+            only=None if only == [(0, len(intake.have))] else only,
             base=None if intake.damaged else intake.base,
-            batch=self._batch,
-            rate=rate,
+            window=WINDOW if intake.writer else 0,
+            on_gpu=streams.gpu(route.place.device) is not None,
+            busy=route.staging is not None and route.wanted.nbytes >= LONG_ROUTE and gil_is_busy(),
             **options,  # type: ignore[arg-type]
         )
 
-    @property
-    def _batch(self) -> int:
-        rate = self._route.rate
-        wanted = 4 * _MIB if rate is None else int(max(_MIB, min(rate * _BATCH_SECONDS, 1 << 30)))
-        return min(wanted, _WINDOW) if self._intake.writer else wanted
-
-    async def _follow(self, origin: ReadClient, legs: list[protocol.Leg], lacking: list[int]) -> None:
-        left, shares = set(lacking) - self._trial(lacking), []
+    async def _follow(self, origin: ReadClient, legs: list[protocol.Leg], lacking: _Pieces) -> None:
+        left, shares = lacking & ~self._trial(), []
         for leg in legs:
-            shares.append(sorted(left if leg.indices is None else left.intersection(leg.indices)))
-            left.difference_update(shares[-1])
-        if rest := sorted(set(lacking).difference(*shares)):
-            await self._direct(origin, rest)
-        for leg, indices in zip(legs, shares, strict=True):
-            if indices and not await self._relayed(leg, indices):
+            offered = np.full_like(left, leg.only is None)
+            for start, stop in leg.only or ():
+                offered[start:stop] = True
+            shares.append(left & offered)
+            left &= ~offered
+            lacking = lacking & ~shares[-1]
+        if lacking.any():
+            await self._direct(origin, lacking)
+        for leg, share in zip(legs, shares, strict=True):
+            if share.any() and not await self._relayed(leg, share):
                 return
 
-    def _trial(self, lacking: list[int]) -> set[int]:
+    def _trial(self) -> _Pieces:
         """A few last pieces to take from the holder, once: only its rate shows whether a relay is slow."""
-        sizes, chosen, nbytes = self._route.wanted.sizes, set(), 0
-        budget = 0 if self._route.tried_directly else min(4 * _MIB, self._route.wanted.nbytes // 50)
-        for index in reversed(lacking[-256:]):
-            if nbytes + sizes[index] <= budget:
-                chosen.add(index)
-                nbytes += sizes[index]
-        return chosen if nbytes >= _MIB else set()
+        wanted, chosen = self._route.wanted, np.zeros_like(self._intake.have)
+        if not (self._route.tried_directly or self._intake.base):
+            first = bisect.bisect_left(wanted.starts, wanted.nbytes - min(4 * MIB, wanted.nbytes // 50))
+            chosen[first:] = wanted.nbytes - wanted.starts[first] >= MIB
+        return chosen
 
-    async def _direct(self, origin: ReadClient, indices: list[int]) -> None:
-        origin.ask(self._route, self._request(indices))
-        await self._receive(origin, indices, await origin.answer(protocol.Batch))
+    async def _direct(self, origin: ReadClient, pieces: _Pieces) -> None:
+        origin.ask(self._route, self._request(spans(pieces)))
+        await self._receive(origin, pieces, await origin.answer(protocol.Batch))
 
-    async def _relayed(self, leg: protocol.Leg, indices: list[int]) -> bool:
-        rate = (self._route.rate or _ASSUMED_RATE) / _SLOWER
-        lead = _SLACK + max(self._batch, 4 * _MIB) / rate
+    async def _relayed(self, leg: protocol.Leg, pieces: _Pieces) -> bool:
+        rate, whole = (self._route.rate or _ASSUMED_RATE) / _SLOWER, False
+        lead = _SLACK + max(_SLOWER * STRETCH * BATCH_SECONDS, 4 * MIB / rate)
 
         def keep_pace(nbytes: int) -> None:
             pace.deadline = min(pace.deadline + nbytes / rate, anyio.current_time() + lead)
 
+        await self._intake.make_room()
         try:
             with anyio.move_on_after(lead) as pace:
                 relay = await self._connect(leg.member, self._holding.member)
-                relay.ask(self._route, self._request(indices, intake=leg.intake))
-                await self._receive(relay, indices, await relay.answer(protocol.Batch), keep_pace)
-                return True
-            log.info("leaving a relay that is too slow")
+                relay.ask(self._route, self._request(spans(pieces), intake=leg.intake))
+                await self._receive(relay, pieces, await relay.answer(protocol.Batch), keep_pace)
+            if not (whole := not pace.cancelled_caught):
+                log.info("leaving a relay that is too slow")
         except (Refused, TransportError) as error:
             log.info("leaving a relay: %s", error)
-        return False
+        fault_point("relay.ended", whole)
+        return whole
 
     async def _receive(
         self,
         source: ReadClient,
-        indices: list[int],
-        batch: protocol.Batch,
+        pieces: _Pieces,
+        first: protocol.Batch,
         on_batch: Callable[[int], None] | None = None,
     ) -> None:
-        intake, sizes = self._intake, self._route.wanted.sizes
-        started, wire, dense, at = time.monotonic(), intake.wire_bytes, intake.dense_bytes, 0
-        with self._recorded("read", source, len(indices)) as event:
-            while True:
-                if not 0 < batch.count <= len(indices) - at:
-                    raise source.link.control.violation("it sent more pieces than were asked for")
-                taken, at = indices[at : at + batch.count], at + batch.count
-                nbytes = sum(map(sizes.__getitem__, taken))
-                event.tensor, event.size = self._route.uses[taken[0]].piece.name, event.size + nbytes
-                await intake.take(source, batch, taken)
-                event.bytes = intake.wire_bytes - wire
-                if on_batch:
-                    on_batch(nbytes)
-                if at == len(indices):
-                    break
-                batch = await source.answer(protocol.Batch)
+        intake, wanted, answers = self._intake, self._route.wanted, [first]
+        try:
+            await intake.make_room()
+        except MemoryError:
+            source.abandon()  # the first batch is on its way
+            raise
+        started, wire, dense = time.monotonic(), intake.wire_bytes, intake.dense_bytes
+        with self._recorded("read", source, int(np.count_nonzero(pieces))) as event:
+            for at, stop in spans(pieces):
+                while at < stop:
+                    batch = answers.pop() if answers else await source.answer(protocol.Batch)
+                    if not 0 < batch.count <= stop - at:
+                        raise source.link.control.violation("it sent more pieces than were asked for")
+                    nbytes = wanted.count([(at, at + batch.count)])
+                    event.tensor, event.size = wanted.pieces[at].name, event.size + nbytes
+                    await intake.take(source, batch, at)
+                    event.bytes, at = intake.wire_bytes - wire, at + batch.count
+                    if on_batch:
+                        on_batch(nbytes)
         source.link.control.post(protocol.Received())
         seconds = max(time.monotonic() - started, math.ulp(1))
         source.rate = (intake.wire_bytes - wire) / seconds

@@ -3,12 +3,17 @@
 A reader is only ever referred to one that joined the chain before it, so the references form no cycle.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from transport._runtime import in_thread
+
 from .._membership import Member, Stamp
 from .protocol import Leg, Referral
-from .snapshot_refs import Wanted
+from .wanted import Wanted, spans
 
 _WORTH = 1 << 20  # fewer bytes than this are not worth another hop
 
@@ -24,9 +29,20 @@ class Stop:
 
 
 class Chain:
+    """The readers of one version from one holder, in the order in which they came."""
+
     def __init__(self) -> None:
         self._number = 0
         self._stops: dict[str, Stop] = {}
+
+    async def compare(self, reader: Stop, holder: Member) -> None:
+        """Do the part of `join` that takes a step for each piece, off the thread that sends heartbeats."""
+        while others := [
+            stop.wanted
+            for stop in _overlapping(reader, list(self._stops.values()), holder)
+            if not reader.wanted.knows(stop.wanted)
+        ]:
+            await in_thread(functools.partial(reader.wanted.within, others[0]))
 
     def join(self, reader: Stop, failed: int, holder: Member, alive: dict[str, Member]) -> Referral | None:
         """Where the reader should go, or None if it should read from the holder."""
@@ -53,12 +69,17 @@ def _legs(reader: Stop, earlier: Sequence[Stop], holder: Member) -> list[Leg]:
     if twins:
         twin = min(twins, key=lambda stop: (stop.member.host != me.host, stop.member.domain != me.domain))
         return [Leg(twin.member.id, twin.intake or b"", None)]
-    # With another layout it can still take whole pieces from its own host. Its deltas are smaller than those.
-    legs, left = [], set(range(len(reader.wanted.pieces)))
-    for stop in local if reader.base is None and holder.host != me.host else ():
-        within = reader.wanted.within(stop.wanted)
-        indices = sorted(index for index in left if within[index] is not None)
-        if sum(reader.wanted.sizes[index] for index in indices) >= _WORTH:
-            legs.append(Leg(stop.member.id, stop.intake or b"", indices))
-            left.difference_update(indices)
+    legs, left = [], np.ones(len(reader.wanted.pieces), bool)
+    for stop in _overlapping(reader, earlier, holder):
+        some = left & (reader.wanted.within(stop.wanted).indices >= 0)
+        if reader.wanted.sizes[some].sum() >= _WORTH:
+            legs.append(Leg(stop.member.id, stop.intake or b"", spans(some)))
+            left &= ~some
     return legs
+
+
+def _overlapping(reader: Stop, earlier: Sequence[Stop], holder: Member) -> list[Stop]:
+    """With another layout it can still take whole pieces from its own host. Its deltas are smaller than those."""
+    if reader.base or holder.host == reader.member.host:
+        return []
+    return [stop for stop in earlier if stop.member.host == reader.member.host]

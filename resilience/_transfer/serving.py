@@ -1,32 +1,33 @@
 """A holder's side of its links. Every reader has its own, so none waits for another."""
 
-import math
 import time
 import weakref
-from collections.abc import Sequence
 
 import anyio
-import torch
 
 from transport._link import Connection, Link, Service, Settings
-from transport._runtime import current
+from transport._runtime import Tasks, current, in_thread
 from transport._runtime.recorder import FAILED, Event, Operation
-from transport.backends import Payload
 
 from .._agreement import Failure, Fault
 from .._layout import Piece
-from .._membership import Membership, Stamp
+from .._membership import Membership
 from . import protocol
-from .changes import DeltaPolicy
-from .protocol import Refused
+from .delta_policy import DeltaChoice, DeltaPolicy
+from .intake import blob_payload
+from .pacing import LONG_ROUTE, MIB, STRETCH, BatchSize, ReaderClock, gil_is_busy
+from .protocol import MOST_GRAIN, Refused, Spans
 from .relay import Chain, Stop
-from .snapshot_refs import Delta, Holder, Lendable, Loan, Wanted
+from .snapshot_refs import Basis, Holder, Lendable, Loan
+from .wanted import Wanted, in_order
 
-_DELTA_BATCH = 16 << 20  # bytes of weights, so that the reader patches one batch while the next is scanned
+_DELTA_BATCH = 16 * MIB  # bytes of weights, so that the reader patches one batch while the next is scanned
 _DELTA_HEADER = 16
 
 
 class Serving:
+    """Answers the readers of whatever a holder has."""
+
     def __init__(self, membership: Membership, settings: Settings, holder: Holder) -> None:
         self.membership, self.settings, self.holder = membership, settings, holder
         self.min_rate: float | None = None
@@ -49,10 +50,11 @@ class Serving:
 
 
 class ReadServer:
+    """The holder's end of the link to one reader."""
+
     def __init__(self, serving: Serving, link: Link) -> None:
         self.link, self.member = link, ""
         self.rate: float | None = None  # of its last streamed read, in bytes a second
-        self.wants_deltas = False
         self._serving = serving
         self._pieces: list[Piece] = []
         self._wanted: Wanted | None = None
@@ -60,6 +62,13 @@ class ReadServer:
         self._loans: list[Loan] = []
         self._seconds: float | None = None
         self._overdue = 0.0
+        self._choice: DeltaChoice | None = None  # once it has streamed to a reader with staging
+        self._batch = BatchSize(fast=link.backend.rdma or link.backend.device.type != "cpu")
+        self._clock = ReaderClock(lambda: link.backend.background or serving.settings.attendance.wait(0))
+
+    @property
+    def wants_deltas(self) -> bool:
+        return self._choice is not None and self._serving.deltas.pays(self._choice)
 
     @property
     def reserving(self) -> bool:
@@ -104,30 +113,24 @@ class ReadServer:
         found = serving.holder.find(read)
         if isinstance(found, Failure):
             raise Refused(found)
-        wanted = self._checked(found, read)
         loan = found.lend(Loan(self.link.interrupt, self._seconds))
         self._loans.append(loan)
+        wanted = await self._checked(found, read)
         if read.mappable and serving.deltas.mode is not True and (mapped := await self._share(found, loan)):
             with self._recorded(read, len(wanted.pieces)) as event:
-                self._count(found, wanted.nbytes, event)
+                event.bytes = wanted.nbytes
+                self._count(found, wanted.nbytes)
                 return control.post(mapped)
         if read.only == []:
             return control.post(protocol.Batch(0))
         self._loans.remove(loan)
-        self.wants_deltas = read.offer is not None or read.chain is not None or self.wants_deltas
-        self.wants_deltas &= serving.deltas.pays(read.rate)
-        base = (
-            read.base
-            if read.base and serving.deltas.pays(read.rate) and found.has_deltas(read.base)
-            else None
-        )
         try:
-            if referral := self._refer(found, read, wanted, base):
+            basis = self._basis(found, read, wanted)
+            if referral := await self._refer(found, read, wanted, basis):
                 return control.post(referral)
-            indices = range(len(wanted.pieces)) if read.only is None else read.only
-            batch = max(read.batch, _DELTA_BATCH if base else 0)
-            with self._recorded(read, len(indices)) as event:
-                await self._stream(found, wanted, indices, base, batch, event)
+            only = read.only or [(0, len(wanted.pieces))]
+            with self._recorded(read, sum(stop - start for start, stop in only)) as event:
+                await self._timed(found, wanted, read, only, basis, event)
         finally:
             loan.end(clean=True)
 
@@ -137,11 +140,11 @@ class ReadServer:
             "send", peer=self.member[:64], backend=self.link.name, run=run, version=version, tensors=pieces
         )
 
-    def _checked(self, found: Lendable, read: protocol.Read) -> Wanted:
+    async def _checked(self, found: Lendable, read: protocol.Read) -> Wanted:
         try:
-            if self._wanted is None or self._wanted.layout_digest != found.layout.digest:
-                self._wanted = Wanted(self._pieces, found.layout)
-            if read.only and max(read.only) >= len(self._pieces):
+            if self._wanted is None or self._wanted.layout.digest != found.layout.digest:
+                self._wanted = await in_thread(lambda: Wanted(self._pieces, found.layout))
+            if not in_order(read.only or [], 0, len(self._pieces)):
                 raise ValueError("it asked for a piece that it had not named")
         except ValueError as error:
             raise self.link.control.violation(str(error)) from None
@@ -162,41 +165,49 @@ class ReadServer:
         self._shared = {buffer.id} | (self._shared & set(buffers))
         return protocol.Mapped(buffer.id, handle, buffers)
 
-    def _refer(
-        self, found: Lendable, read: protocol.Read, wanted: Wanted, base: Stamp | None
+    def _basis(self, found: Lendable, read: protocol.Read, wanted: Wanted) -> Basis | None:
+        """What deltas start from, if this read gets them."""
+        membership = self._serving.membership
+        reader = membership.roster.members.get(self.member)
+        if not read.window:
+            local = reader is not None and reader.host == membership.me.host
+            self._choice = self._serving.deltas.choice((wanted.digest, self.link.name, local))
+        if read.base and self.wants_deltas and found.has_deltas(read.base):
+            return Basis(read.base, read.on_gpu)
+        return None
+
+    async def _refer(
+        self, found: Lendable, read: protocol.Read, wanted: Wanted, basis: Basis | None
     ) -> protocol.Referral | None:
         membership = self._serving.membership
         members = membership.roster.members
         if read.chain is None or self.member not in members or not self.link.backend.background:
             return None
-        stop = Stop(members[self.member], read.offer, wanted, base)
-        return self._serving.chains.setdefault(found, Chain()).join(stop, read.chain, membership.me, members)
+        chain = self._serving.chains.setdefault(found, Chain())
+        stop = Stop(members[self.member], read.offer, wanted, basis and basis.stamp)
+        await chain.compare(stop, membership.me)
+        return chain.join(stop, read.chain, membership.me, membership.roster.members)
 
-    async def _stream(
+    async def _timed(
         self,
         found: Lendable,
         wanted: Wanted,
-        indices: Sequence[int],
-        base: Stamp | None,
-        batch: int,
+        read: protocol.Read,
+        only: Spans,
+        basis: Basis | None,
         event: Event,
     ) -> None:
-        control, serving = self.link.control, self._serving
-        started, sent, at = time.monotonic(), 0, 0
-        due = (
-            sum(wanted.sizes[index] for index in indices) / serving.min_rate if serving.min_rate else math.inf
-        )
-        with anyio.move_on_after(due + control.lease - self._overdue) as patience:
-            while at < len(indices):
-                end, nbytes = at + 1, wanted.sizes[indices[at]]
-                while end < len(indices) and (nbytes := nbytes + wanted.sizes[indices[end]]) <= batch:
-                    end += 1
-                end = at + await found.available(wanted, indices[at:end])
-                nbytes = await self._send(found, wanted, indices[at:end], base)
-                self._count(found, nbytes, event)
-                sent, at = sent + nbytes, end
-            if not isinstance(await control.receive(protocol.requests), protocol.Received):
-                raise control.violation("it did not acknowledge a read")
+        """Stream a read and learn from how long it takes, or drop a reader that stays under `min_rate`."""
+        serving, clock, timer, started = self._serving, self._clock, Tasks(), time.monotonic()
+        clock.seconds, due = self._overdue, wanted.count(only) / serving.min_rate if serving.min_rate else 0.0
+        with anyio.CancelScope() as patience:
+            if serving.min_rate:
+                timer.start(clock.run, due + self.link.control.lease, patience.cancel)
+            try:
+                await self._stream(found, wanted, read, only, basis, event)
+            finally:
+                clock.waiting = False
+                timer.cancel()
         if patience.cancelled_caught:
             self.link.interrupt()
             reason = f"stayed slower than min_rate={serving.min_rate:g} bytes a second"
@@ -204,34 +215,66 @@ class ReadServer:
             serving.membership.tasks.start(serving.membership.expel, [self.member], reason)
             return
         self._seconds = seconds = time.monotonic() - started
-        self.rate, self._overdue = sent / seconds, max(0.0, self._overdue + seconds - due)
+        self.rate, self._overdue = event.bytes / seconds, max(0.0, clock.seconds - due)
+        if basis is None:
+            self._batch.timed(event.bytes, seconds, whole=True)
+        if self._choice and read.only is None:
+            self._choice.timed(seconds, deltas=basis is not None)
 
-    async def _send(self, found: Lendable, wanted: Wanted, indices: Sequence[int], base: Stamp | None) -> int:
+    async def _stream(
+        self,
+        found: Lendable,
+        wanted: Wanted,
+        read: protocol.Read,
+        only: Spans,
+        basis: Basis | None,
+        event: Event,
+    ) -> None:
+        control, started = self.link.control, time.monotonic()
+        busy = wanted.nbytes >= LONG_ROUTE and not read.window and (read.busy or gil_is_busy())
+        for at, stop in only:
+            while at < stop:
+                size = max(self._batch.nbytes, _DELTA_BATCH if basis else 0)
+                size, grain = (size * STRETCH, min(size, MOST_GRAIN)) if busy else (size, 0)
+                end = min(stop, max(at + 1, wanted.reach(at, min(size, read.window or size))))
+                end = await found.available(wanted, at, end, basis)
+                event.bytes += await self._send(found, wanted, at, end, basis, grain)
+                at = end
+                if basis is None:
+                    self._batch.timed(event.bytes, time.monotonic() - started, whole=False)
+        self._clock.waiting = True
+        if not isinstance(await control.receive(protocol.requests), protocol.Received):
+            raise control.violation("it did not acknowledge a read")
+
+    async def _send(
+        self, found: Lendable, wanted: Wanted, start: int, stop: int, basis: Basis | None, grain: int
+    ) -> int:
         """Send one batch, and return its size on the wire."""
         engine, link = current(), self.link
 
         def send() -> int | Refused:
             try:
-                parcels = found.pack(wanted, indices, base)
+                payload, delta = found.pack(wanted, start, stop, basis, grain)
             except Refused as refusal:
                 return refusal  # raising it here would end the link
-            deltas = {index: p for index, p in zip(indices, parcels, strict=True) if isinstance(p, Delta)}
-            tensors = [parcel for parcel in parcels if not isinstance(parcel, Delta)]
-            if blobs := bytearray().join(delta.blob for delta in deltas.values()):
-                tensors.append(torch.frombuffer(blobs, dtype=torch.uint8))
-            header = protocol.Batch(len(indices), {i: (len(d.blob), d.checksum) for i, d in deltas.items()})
-            engine.soon(link.control.post, header)
-            payload = Payload(tensors)
-            if payload.nbytes:
-                link.backend.send(payload)
-            return payload.nbytes + _DELTA_HEADER * len(deltas)
+            nbytes = payload.nbytes + (delta.patch.length + _DELTA_HEADER if delta else 0)
+            engine.soon(
+                self._count, found, nbytes
+            )  # now, since the reader may apply it before `send` returns
+            engine.soon(link.control.post, protocol.Batch(stop - start, grain, delta and delta.patch))
+            self._clock.waiting = True
+            for part in [payload, blob_payload(delta)] if delta else [payload]:
+                part.grain = grain
+                if part.nbytes:
+                    link.backend.send(part)
+            self._clock.waiting = False
+            return nbytes
 
         result = await link.run(send)
         if isinstance(result, Refused):
             raise result
         return result
 
-    def _count(self, found: Lendable, nbytes: int, event: Event) -> None:
-        event.bytes += nbytes
+    def _count(self, found: Lendable, nbytes: int) -> None:
         found.sent.nbytes += nbytes
         self._serving.bytes_sent += nbytes

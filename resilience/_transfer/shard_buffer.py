@@ -1,19 +1,29 @@
 """A layout together with the memory that holds it."""
 
-import functools
+import itertools
+import operator
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from transport._runtime import DTYPE_NAMES, DTYPES, Buffer, typed
 
-from .. import Box, LayoutError
-from .._layout import Entry, Layout, Piece, Shard, disjoint, planner, tiles
+from .. import LayoutError
+from .._layout import Entry, Layout, Piece, Shard, disjoint
 
 Shards = Mapping[str, list[Shard]]
 Narrowing = Callable[[str, torch.dtype], torch.dtype]
 _PAGE = 4096
+_ASPECTS: list[Callable[[torch.Tensor], object]] = [
+    *map(operator.attrgetter, ("dtype", "device", "shape")),
+    torch.Tensor.data_ptr,
+    torch.Tensor.stride,
+    torch.Tensor.is_conj,
+    torch.Tensor.is_neg,
+]
 
 
 @dataclass(eq=False)
@@ -24,17 +34,20 @@ class ShardBuffer:
 
     @classmethod
     def over(cls, layout: Layout, memory: torch.Tensor, buffer: Buffer | None = None) -> "ShardBuffer":
-        """A snapshot. Where each box lies follows from the layout, so a reader that maps it needs no more."""
-        places = iter(_places(layout))
+        """A snapshot."""
+        offsets = places(layout).offsets
         tensors = {
-            name: [typed(memory, next(places), DTYPES[entry.dtype], box.shape) for box in entry.boxes]
+            name: [
+                typed(memory, at, DTYPES[entry.dtype], box.shape)
+                for at, box in zip(offsets[name], entry.boxes, strict=True)
+            ]
             for name, entry in layout.distinct.items()
         }
         return cls(layout, tensors, buffer)
 
     @classmethod
     def allocate(cls, layout: Layout, device: torch.device, *, pinned: bool) -> "ShardBuffer":
-        buffer = Buffer(_places(layout)[-1], device, shared=True, pinned=pinned)
+        buffer = Buffer(places(layout).nbytes, device, shared=True, pinned=pinned)
         return cls.over(layout, buffer.tensor, buffer)
 
     def view(self, piece: Piece) -> torch.Tensor:
@@ -44,32 +57,34 @@ class ShardBuffer:
             raise IndexError(f"{piece.box} of {piece.name!r} is not held here")
         return tensor if held == piece.box else tensor[piece.box.slices(held)]
 
-    @functools.cached_property
-    def tiles(self) -> dict[tuple[str, int, int], tuple[Box, torch.Tensor]]:
-        """By name, shard and tile. Every piece lies within one, and in a snapshot each is contiguous."""
-        return {
-            (name, shard, index): (tile, tensor if tile == box else tensor[tile.slices(box)])
-            for name, entry in self.layout.distinct.items()
-            for shard, (box, tensor) in enumerate(zip(entry.boxes, self.tensors[name], strict=True))
-            for index, tile in enumerate(tiles(box, planner.PIECE_BYTES // entry.itemsize))
-        }
-
     def flat(self) -> Iterable[torch.Tensor]:
-        return (tensor for tensors in self.tensors.values() for tensor in tensors)
+        return itertools.chain.from_iterable(self.tensors.values())
 
 
-def _places(layout: Layout) -> list[int]:
-    """The offset of each box in a snapshot, and then its size."""
-    places, end = [], 0
-    for entry in layout.distinct.values():
-        for box in entry.boxes:
-            nbytes = box.numel * entry.itemsize
-            # A copy is several times slower when its ends lie at nearly the same offset in their pages.
-            # torch's large tensors start just after a page boundary, so these start in mid-page.
-            end += (_PAGE // 2 - end) % _PAGE if nbytes >= 16 * _PAGE else -end % 64
-            places.append(end)
-            end += nbytes
-    return [*places, end]
+class Places(NamedTuple):
+    """Where each box lies in a snapshot. It follows from the layout, so a reader that maps one needs no more."""
+
+    offsets: dict[str, list[int]]  # for each box of each distinct entry
+    nbytes: int
+
+
+_known: weakref.WeakKeyDictionary[Layout, Places] = weakref.WeakKeyDictionary()
+
+
+def places(layout: Layout) -> Places:
+    if layout not in _known:
+        offsets: dict[str, list[int]] = {name: [] for name in layout.distinct}
+        end = 0
+        for name, entry in layout.distinct.items():
+            for box in entry.boxes:
+                nbytes = box.numel * entry.itemsize
+                # A copy is several times slower when its ends lie at nearly the same offset in their pages.
+                # torch's large tensors start just after a page boundary, so these start in mid-page.
+                end += (_PAGE // 2 - end) % _PAGE if nbytes >= 16 * _PAGE else -end % 64
+                offsets[name].append(end)
+                end += nbytes
+        _known[layout] = Places(offsets, end + -end % 8)  # deltas compare whole words
+    return _known[layout]
 
 
 class Describer:
@@ -124,6 +139,11 @@ def footprint(shards: Shards) -> list[object]:
             found += (name, t.data_ptr(), t.dtype, t.device, t.is_conj(), t.is_neg(), *t.shape, *t.stride())
             found += (*shard.offset, *shard.global_shape)
     return found
+
+
+def memory_of(tensors: list[torch.Tensor]) -> list[list[object]]:
+    """Equal for tensors that read the same memory in the same way. It runs no Python for each."""
+    return [list(map(aspect, tensors)) for aspect in _ASPECTS]
 
 
 def _entry(name: str, parts: list[Shard], dtype: torch.dtype, alias_of: str | None) -> Entry:

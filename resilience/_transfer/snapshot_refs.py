@@ -1,78 +1,37 @@
 """Versions that readers may borrow: snapshots, live weights, and what a relay is still receiving."""
 
-import functools
 import time
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-import msgspec
-import torch
-import xxhash
-
 from transport._runtime import Buffer
+from transport.backends import Payload
 
 from .._agreement import Failure
-from .._layout import Layout, Piece
+from .._layout import Layout
 from .._membership import Stamp
-from .protocol import Read
-from .shard_buffer import ShardBuffer
+from .protocol import Patch, Read
+from .wanted import Wanted
 
 
 class Delta(NamedTuple):
-    blob: bytes
-    checksum: int  # of the whole piece afterwards, by the publisher
+    patch: Patch
+    blob: bytearray
 
 
-class Wanted:
-    """The pieces that a reader asks for, version after version."""
+class Parcel(NamedTuple):
+    """One batch: all of its bytes, or a delta and the bytes of that delta's dense spans."""
 
-    def __init__(self, pieces: list[Piece], layout: Layout) -> None:
-        self.pieces, self.layout_digest = pieces, layout.digest
-        self.sizes = []
-        for piece in pieces:
-            entry = layout.entries.get(piece.name)
-            if not (
-                entry and 0 <= piece.shard < len(entry.boxes) and entry.boxes[piece.shard].contains(piece.box)
-            ):
-                raise ValueError(f"it asked for a part of {piece.name!r} that is not held here")
-            self.sizes.append(piece.box.numel * entry.itemsize)
-        self.nbytes = sum(self.sizes)
-        self._views: weakref.WeakKeyDictionary[ShardBuffer, list[torch.Tensor]] = weakref.WeakKeyDictionary()
-        self._within: dict[bytes, list[int | None]] = {}
+    payload: Payload
+    delta: Delta | None = None
 
-    @functools.cached_property
-    def digest(self) -> bytes:
-        return xxhash.xxh3_128_digest(self.layout_digest + msgspec.msgpack.encode(self.pieces))
 
-    def views(self, stock: ShardBuffer) -> list[torch.Tensor]:
-        if stock not in self._views:
-            self._views[stock] = [stock.view(piece) for piece in self.pieces]
-        return self._views[stock]
+class Basis(NamedTuple):
+    """What a reader that takes deltas has."""
 
-    def within(self, other: "Wanted") -> Sequence[int | None]:
-        """For each piece, the index of one of the other's that contains it."""
-        if other.digest == self.digest:
-            return range(len(self.pieces))
-        if other.digest not in self._within:
-            by_tile: dict[tuple[str, int, int], list[int]] = {}
-            for index, piece in enumerate(other.pieces):
-                by_tile.setdefault((piece.name, piece.shard, piece.tile), []).append(index)
-            if len(self._within) >= 32:
-                self._within.clear()
-            self._within[other.digest] = [
-                next(
-                    (
-                        i
-                        for i in by_tile.get((p.name, p.shard, p.tile), ())
-                        if other.pieces[i].box.contains(p.box)
-                    ),
-                    None,
-                )
-                for p in self.pieces
-            ]
-        return self._within[other.digest]
+    stamp: Stamp
+    on_gpu: bool
 
 
 @dataclass(eq=False)
@@ -96,6 +55,8 @@ class Loan:
 
 
 class Lendable:
+    """One version's bytes, as a source for readers."""
+
     def __init__(self, layout: Layout, buffer: Buffer | None = None) -> None:
         self.layout, self.buffer = layout, buffer
         self.sent = Meter()
@@ -110,12 +71,12 @@ class Lendable:
     def has_deltas(self, base: Stamp) -> bool:
         return False
 
-    async def available(self, wanted: Wanted, indices: Sequence[int]) -> int:
-        """How many of these pieces, from the first, can be packed now: at least one. Raises `Refused`."""
-        return len(indices)
+    async def available(self, wanted: Wanted, start: int, stop: int, basis: Basis | None) -> int:
+        """Where a batch of these pieces can end now: after at least one. Raises `Refused`."""
+        return stop
 
-    def pack(self, wanted: Wanted, indices: Sequence[int], base: Stamp | None) -> list[torch.Tensor | Delta]:
-        """Each piece, or its delta from `base`. Runs on a worker. Raises `Refused`."""
+    def pack(self, wanted: Wanted, start: int, stop: int, basis: Basis | None, grain: int) -> Parcel:
+        """Runs on a worker. The parcel is good until the next call for this `wanted`. Raises `Refused`."""
         raise NotImplementedError
 
 

@@ -1,37 +1,25 @@
-"""Where fetched pieces wait to be applied, and the copies that apply them."""
+"""Fetched pieces that wait to be applied, and the copies that apply them."""
 
-import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 
-from transport._runtime import DTYPES, Buffer, Copies, bits, offsets, typed
+from transport._runtime import DTYPES, Copies, bits
 
-from .. import Box, LayoutError
-from .._layout import Layout, Use
-from .._membership import Stamp
+from .. import LayoutError
+from .._layout import Use
+from .fingerprints import Fill, Fingerprinter
 from .shard_buffer import ShardBuffer
-from .snapshot_refs import Wanted
 from .target import Target
 
 
-@dataclass(frozen=True)
-class Place:
-    """Where staging memory is."""
-
-    device: torch.device
-    pinned: bool
-
-
-class Fill(NamedTuple):
-    name: str
-    box: Box
-    destination: torch.Tensor
-    source: torch.Tensor
+@dataclass
+class _Prepared:
+    fills: list[Fill]
+    copies: Copies
+    printer: Fingerprinter | None = None
 
 
 class Landing:
@@ -42,19 +30,23 @@ class Landing:
         self.uses, self.views = uses, views or []
         self.has_checks = any(use.checks for use in uses)
         # Weak, since a landing in a mapped snapshot can outlive the weights of an elastic group's old layout.
-        self._prepared: weakref.WeakKeyDictionary[ShardBuffer, tuple[list[Fill], Copies]]
-        self._prepared = weakref.WeakKeyDictionary()
+        self._prepared: weakref.WeakKeyDictionary[ShardBuffer, _Prepared] = weakref.WeakKeyDictionary()
 
     def prepared(self, target: Target) -> bool:
         return target.stock in self._prepared
 
     def fills(self, target: Target) -> list[Fill]:
-        return self._prepare(target)[0]
+        return self._prepare(target).fills
 
     def copies(self, target: Target) -> Copies:
-        return self._prepare(target)[1]
+        return self._prepare(target).copies
 
-    def _prepare(self, target: Target) -> tuple[list[Fill], Copies]:
+    def fingerprinter(self, target: Target) -> Fingerprinter:
+        prepared = self._prepare(target)
+        prepared.printer = prepared.printer or Fingerprinter(prepared.fills, target.scratch)
+        return prepared.printer
+
+    def _prepare(self, target: Target) -> _Prepared:
         if not self.prepared(target):
             fills = [
                 Fill(
@@ -64,55 +56,9 @@ class Landing:
                 for name in use.fills
                 for destination, box in target.parts(name, use.piece.box)
             ]
-            self._prepared[target.stock] = fills, Copies((fill.destination, fill.source) for fill in fills)
+            copies = Copies((fill.destination, fill.source) for fill in fills)
+            self._prepared[target.stock] = _Prepared(fills, copies)
         return self._prepared[target.stock]
-
-
-class Route:
-    """The pieces that one holder supplies. It is planned once and used for every version."""
-
-    def __init__(self, uses: list[Use], layout: Layout, place: Place) -> None:
-        self.uses, self.layout, self.place = uses, layout, place
-        self.wanted = Wanted([use.piece for use in uses], layout)
-        self.dtypes = [DTYPES[layout.entries[use.piece.name].dtype] for use in uses]
-        self.base: Stamp | None = None  # the last version that its staging held whole
-        self.rate: float | None = None  # of dense bytes, in bytes a second
-        self.tried_directly = False
-        self._starts, self._nbytes = offsets(
-            zip(self.wanted.sizes, (d.itemsize for d in self.dtypes), strict=True)
-        )
-
-    def within(self, stock: ShardBuffer) -> Landing:
-        return Landing(self.uses, [stock.view(use.piece) for use in self.uses])
-
-    def staged(self) -> Landing:
-        return self._staging[1]
-
-    def memory(self, indices: Sequence[int]) -> list[torch.Tensor]:
-        """Where pieces land: one range if they lie in staging as they do on the wire, which saves a copy."""
-        if not indices:
-            return []
-        first, last = indices[0], indices[-1]
-        if last - first + 1 == len(indices) and len({self.dtypes[index].itemsize for index in indices}) == 1:
-            return [
-                self._staging[0].tensor[self._starts[first] : self._starts[last] + self.wanted.sizes[last]]
-            ]
-        return [self.staged().views[index] for index in indices]
-
-    def measured(self, dense_bytes: int, seconds: float, *, whole: bool) -> None:
-        """Note the rate of a read from the holder, or of a `whole` version. One bad day counts for little."""
-        if dense_bytes >= max(1 << 20, self.wanted.nbytes // 2 if whole else 0):
-            self.rate = max(dense_bytes / seconds, (self.rate or 0.0) * (0.7 if whole else 1.0))
-            self.tried_directly |= not whole
-
-    @functools.cached_property
-    def _staging(self) -> tuple[Buffer, Landing]:
-        """Made on first use, since a route whose holder is mapped needs none."""
-        buffer = Buffer(self._nbytes, self.place.device, pinned=self.place.pinned)
-        parts = zip(self._starts, self.dtypes, self.uses, strict=True)
-        return buffer, Landing(
-            self.uses, [typed(buffer.tensor, at, d, use.piece.box.shape) for at, d, use in parts]
-        )
 
 
 def check_ties(landings: list[Landing], target: Target) -> None:

@@ -10,6 +10,7 @@ from transport._runtime import repeats_elements
 
 from .. import Box, LayoutError
 from .shard_buffer import Describer, ShardBuffer, Shards, footprint
+from .wanted import Scratch
 
 
 class Target:
@@ -19,6 +20,7 @@ class Target:
         """`weights` is whatever the caller gave, and `shards` is its tensors by name."""
         self.weights, self.rank, self.world_size = weights, rank, world_size
         self.keeps: object = None
+        self.scratch = Scratch()  # for fingerprints
         self._describer = Describer()
         self._bind(self._describer.describe(shards), footprint(shards))
         self.layout = self.stock.layout

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 HOLDINGS, LAYOUT, CHECKSUMS = "holdings", "layout", "checksums"
 MOVED_ON = "it moved on to another version while it was being read"
+_CHECKED_TOGETHER = 256  # parts, since live weights are checked a few MiB at a time
 
 
 class Held(msgspec.Struct, frozen=True):
@@ -68,7 +69,7 @@ class Readable:
     """The memory that holds one version."""
 
     stock: Callable[[], ShardBuffer]
-    check: Callable[[Part], None]  # after a read: raises `Unreadable` unless that was the version
+    check: Callable[[list[Part]], None]  # after a read: raises `Unreadable` unless that was the version
 
 
 class Hasher:
@@ -101,18 +102,19 @@ class Hasher:
 
 
 def _read(memory: Readable, parts: list[Part], values: list[int], cancelled: threading.Event) -> None:
-    stock = memory.stock()
+    stock, taken = memory.stock(), []
     for part in parts:
         if cancelled.is_set():
             return
         view = stock.view(Piece(part.name, part.shard, part.box, 0))
         if not view.untyped_storage().nbytes():
             raise Unreadable(f"the memory of {part.name!r} has been freed")
-        value = checksum(
-            view, DTYPES[stock.layout.entries[part.name].dtype], DTYPES[part.cast] if part.cast else None
-        )
-        memory.check(part)
-        values.append(value)
+        dtype = DTYPES[stock.layout.entries[part.name].dtype]
+        taken.append(checksum(view, dtype, DTYPES[part.cast] if part.cast else None))
+        if len(taken) == _CHECKED_TOGETHER or part is parts[-1]:
+            memory.check(parts[len(values) : len(values) + len(taken)])
+            values += taken
+            taken = []
 
 
 def checksum(view: torch.Tensor, dtype: torch.dtype, cast_to: torch.dtype | None) -> int:

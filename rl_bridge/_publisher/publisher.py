@@ -9,7 +9,7 @@ from typing import Literal, Self
 import torch
 
 from resilience._membership import TRAINER, Member, new_id
-from resilience._transfer import Fill, Frozen, Live, Narrowing, ShardBuffer, check_no_overlap
+from resilience._transfer import Frozen, InPlace, Live, Narrowing, ShardBuffer, check_no_overlap
 from transport._link import LEASE
 from transport._runtime import Copies, Ready, in_thread, within
 from transport._runtime.recorder import Event
@@ -114,7 +114,7 @@ class Publisher:
             raise ValueError("delta=True needs snapshots to compare; leave out snapshot=False")
         if fp8 is not False and not snapshot:
             raise ValueError("fp8= quantises into a snapshot; leave out snapshot=False")
-        self._snapshot = snapshot
+        self._snapshot, self._in_place = snapshot, InPlace()
         policy = Policy(max_snapshots, apply_timeout, min_rate, delta)
 
         def make() -> Trading:
@@ -137,6 +137,7 @@ class Publisher:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._in_place = InPlace()  # let go of the weights
         await self._front.exit(error)
 
     async def publish(self, weights: Weights, version: int, *, timeout: float | None = None) -> Update:
@@ -175,7 +176,8 @@ class Publisher:
                 snapshot = None  # free the old memory first
                 check_no_overlap(layout)
             if not self._snapshot:
-                return _in_place(live, ready)
+                ready.wait()
+                return self._in_place.hold(live)
             pinned = device.type == "cpu" and home.type == "cuda"
             snapshot = snapshot or ShardBuffer.allocate(layout, device, pinned=pinned)
             copies = Copies(zip(snapshot.flat(), live.flat(), strict=False))  # what is computed comes last
@@ -247,16 +249,6 @@ class Publisher:
 
     def statistics(self) -> Statistics:
         return statistics(self._front.last or self._front.core)
-
-
-def _in_place(weights: ShardBuffer, ready: Ready) -> Live:
-    stock = ShardBuffer(
-        weights.layout, {name: [t.detach() for t in ts] for name, ts in weights.tensors.items()}
-    )
-    live = Live(stock)
-    ready.wait()
-    live.fingerprint(Fill(name, box, view, view) for (name, _, _), (box, view) in stock.tiles.items())
-    return live
 
 
 def _narrowing(dtype: torch.dtype | Callable[[str], torch.dtype | None] | None) -> Narrowing | None:

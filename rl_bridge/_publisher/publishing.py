@@ -123,7 +123,7 @@ class Publishing(Role):
         follows = previous.term == snapshot.term and previous.version < snapshot.version
         if follows and isinstance(old, Frozen) and isinstance(new, Frozen) and old.layout is new.layout:
             step, loans = new.follow(old, previous.version)
-            self._scans.start(step.scan, loans, self.serving.deltas)
+            self._scans.start(step.scan, loans)
 
     async def finish(self) -> None:
         await self.membership.confirm()

@@ -17,10 +17,10 @@ def readable(snapshots: Snapshots) -> dict[Held, Readable]:
 def _published(snapshots: Snapshots, snapshot: Snapshot) -> Readable:
     holding = snapshot.holding
 
-    def check(part: Part) -> None:
+    def check(parts: list[Part]) -> None:
         if snapshot not in snapshots.all:  # it is taken out before its memory is used again
             raise Unreadable(MOVED_ON)
-        if isinstance(holding, Live) and not holding.unchanged(part.name, [part.box]):
+        if isinstance(holding, Live) and not holding.unchanged((part.name, part.box) for part in parts):
             raise Unreadable("it keeps no snapshot, and its weights have changed since it published them")
 
     return Readable(lambda: holding.stock, check)

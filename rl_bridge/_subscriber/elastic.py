@@ -6,12 +6,12 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
-import psutil
 import torch
 from torch._C._distributed_c10d import Store
+
+from resilience._transfer import free_memory
 
 T = TypeVar("T")
 log = logging.getLogger("rl_bridge")
@@ -54,23 +54,9 @@ def shortage(nbytes: int, copies: int, device: torch.device, limit: int | None) 
     size = f"about {nbytes / 2**20:.1f} MiB"
     if limit is not None and nbytes > limit:
         return f"the larger shard of {size} does not fit in memory_limit={limit} bytes"
-    free = _free_memory(device)
+    free = free_memory(device)
     if free is not None and copies * nbytes > free:
         return (
             f"the larger shard of {size} and its staging do not fit in the {free >> 20} MiB free on {device}"
         )
     return None
-
-
-def _free_memory(device: torch.device) -> int | None:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return int(torch.cuda.mem_get_info(device)[0] + cached)
-    if device.type != "cpu":
-        return None
-    free = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError, KeyError):  # no container, or one without a limit
-        group = Path("/sys/fs/cgroup")
-        stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        free = min(free, int((group / "memory.max").read_text()) - int(stat["anon"]) - int(stat["shmem"]))
-    return free

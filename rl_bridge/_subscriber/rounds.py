@@ -140,7 +140,7 @@ class Rounds:
                 if self.current is None and not self._stopped:
                     await live.wanted.wait(_QUIET)
                 live.valid &= not self._stopped
-                await live.record(fill for part in round.fetched.landings for fill in part.fills(target))
+                await live.record(lambda: [part.fingerprinter(target) for part in round.fetched.landings])
         finally:
             round.fetched, round.request, round.live = Fetched(), None, None
             self._fetcher.sources.release()

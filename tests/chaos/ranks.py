@@ -18,10 +18,10 @@ import torch
 from bench.hosts import enter
 from resilience import Dropped, GroupChanged, RunFinished
 from resilience._transfer import relay
-from resilience._transfer.reading import Reading
 from rl_bridge import blocking
 from tests.chaos.leaks import usage
 from transport import PeerLost
+from transport._runtime import inject
 from transport.backends import Chunk
 
 from . import weights
@@ -67,18 +67,18 @@ class _Process:
 
     def _instrument(self):
         """Arm the trap in transfers, and let weights this small be relayed too."""
-        views, relayed = Chunk.host_views, Reading._relayed
+        views = Chunk.host_views
 
         def host_views(chunk):
             self.spring("transfer")
             return views(chunk)
 
-        async def count_relayed(*args):
-            whole = await relayed(*args)
+        def count_relayed(whole):
             self.tell("count", "reads from a relay" if whole else "relays given up")
-            return whole
 
-        Chunk.host_views, Reading._relayed, relay._WORTH = host_views, count_relayed, 1
+        Chunk.host_views, relay._WORTH = host_views, 1
+        self._counting = inject("relay.ended", count_relayed)
+        self._counting.__enter__()
 
     def tell(self, *event):
         with self._sending:

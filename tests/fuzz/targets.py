@@ -15,7 +15,6 @@ import zstandard
 
 from resilience import Box, LayoutError
 from resilience._agreement import messages
-from resilience._layout.boxes import whole
 from resilience._layout.layout import Entry, Layout
 from resilience._membership import records
 from resilience._transfer import delta as _delta
@@ -159,17 +158,17 @@ def _crafted(rng, numel, itemsize):
 
 def delta(rng):
     """The piece lies between guard bytes. A refused delta writes nothing, and none writes outside."""
-    dtype = rng.choice([torch.uint8, torch.bfloat16, torch.float32, torch.int64, torch.complex128])
+    dtype = rng.choice([torch.uint8, torch.bfloat16, torch.float32, torch.int64])
     shape, size = rng.choice([(), (1,), (7,), (3, 90), (0,)]), dtype.itemsize
     numel, guard = math.prod(shape), 512 * size
     before = rng.randbytes(2 * guard + numel * size)
     memory = torch.frombuffer(bytearray(before), dtype=torch.uint8)
-    piece, writes = memory.view(dtype)[512 : 512 + numel].view(shape), None
+    piece, writes = memory[guard:-guard], None
     if rng.random() < 0.5:
         blob, writes = _crafted(rng, numel, size)
     else:
         positions = np.array(sorted(rng.sample(range(numel), rng.randint(0, numel))), np.int64)
-        blob = spoil(rng, _delta.encode(positions, torch.ones_like(piece), whole(shape), whole(shape)))
+        blob = spoil(rng, _delta.encode(positions, np.ones((len(positions), size), np.uint8)))
     try:
         _delta.patch(blob, piece)
     except _delta.Damaged:

@@ -8,9 +8,9 @@ import torch
 
 from resilience import split
 from resilience._layout import planner
-from resilience._transfer import delta
 from rl_bridge import Shard
 from rl_bridge.blocking import Publisher, Subscriber
+from transport._runtime import inject
 
 SHAPES = {"a": (300, 200), "b": (41, 7, 90), "frozen": (100, 100), "scalar": ()}
 
@@ -107,19 +107,16 @@ def test_skipped_versions_and_local_changes_still_end_exact(url):
         sync()
 
 
-@pytest.mark.parametrize("damage", ["cut", "wrong values", "wrong base"])
-def test_a_damaged_delta_is_fetched_again_and_never_applied(url, monkeypatch, caplog, damage):
-    encode, patch = delta.encode, delta.patch
+def _cut(blob):
+    del blob[-3:]
+
+
+@pytest.mark.parametrize("damage", [("delta.encoded", _cut), ("delta.received", torch.Tensor.zero_)])
+def test_a_damaged_delta_is_fetched_again_and_never_applied(url, caplog, damage):
     with pair(url, backend="tcp", delta=True) as (source, _, sync):
         dense = sync()
         step(source, 0.01)
-        with monkeypatch.context() as broken:
-            if damage == "cut":
-                broken.setattr(delta, "encode", lambda *arguments: encode(*arguments)[:-3])
-            elif damage == "wrong values":
-                broken.setattr(delta, "encode", lambda at, tile, *boxes: encode(at, -tile, *boxes))
-            else:
-                broken.setattr(delta, "patch", lambda blob, piece: patch(blob, piece.zero_()))
+        with inject(*damage):
             assert sync() > dense / 2
         assert "damaged" in caplog.text
         step(source, 0.01)

@@ -7,7 +7,7 @@ from resilience._layout.layout import Entry, Layout
 from resilience._layout.planner import everything, plan
 from resilience._membership.records import Member
 from resilience._transfer.relay import Chain, Stop
-from resilience._transfer.snapshot_refs import Wanted
+from resilience._transfer.wanted import Wanted
 from tests.procs import until
 from tests.rl_bridge.actors import everyone, full
 

@@ -273,7 +273,7 @@ def _decode_bombs(parent):
     ]:
         with pytest.raises(LayoutError, match=match):
             Layout.decode(msgspec.msgpack.encode(parts))
-    with pytest.raises(delta.Damaged, match="does not fit a piece of 100"):
+    with pytest.raises(delta.Damaged, match="does not fit 100"):
         delta.patch(b"\1\1" + bomb, piece)
     return Layout.decode(good.encoded).digest == good.digest and not piece.any()
 

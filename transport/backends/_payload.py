@@ -24,6 +24,8 @@ class Payload:
     """The one buffer that holds all of the bytes, if there is one."""
     ranges: NDArray[np.int64] | None = None
     """Where they lie in it, in order and without padding: rows of (offset, length, stride, count)."""
+    table: RangeTable
+    """The same, for a payload that was made by `of`."""
     grain = 0
     """If not 0, Python is slow at one end, and chunks should have this many bytes. Equal at both ends."""
 
@@ -155,11 +157,11 @@ class Chunk:
 class _Ranges(Payload):
     def __init__(self, buffer: Buffer, table: RangeTable) -> None:
         self.buffer, self.ranges, self.nbytes = buffer, table.rows, table.nbytes
-        self._memory, self._table = buffer.tensor, table
+        self._memory, self.table = buffer.tensor, table
         self._chunks = {}
 
     def _cut(self, start: int, stop: int) -> Chunk:
-        return _PreparedChunk(start, self._memory, self._table.cut((start, stop)))
+        return _PreparedChunk(start, self._memory, self.table.cut((start, stop)))
 
 
 class _PreparedChunk(Chunk):

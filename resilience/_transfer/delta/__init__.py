@@ -1,7 +1,6 @@
-"""Lossless deltas between two versions of a tile. Every function is pure and may be called from any thread."""
+"""Lossless deltas between two versions of flat bytes. Every function is pure and may run on any thread."""
 
-from .codec import Damaged, encode, patch
-from .memory import checksum
-from .scan import changed
+from .codec import Damaged, encode, gather, patch
+from .scan import Changes, changed
 
-__all__ = ["Damaged", "changed", "checksum", "encode", "patch"]
+__all__ = ["Changes", "Damaged", "changed", "encode", "gather", "patch"]

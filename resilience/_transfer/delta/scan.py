@@ -1,6 +1,7 @@
 """Which elements have other bits than before."""
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,55 +9,62 @@ from numpy.typing import NDArray
 
 from transport._runtime.cuda import changes, streams
 
-from .memory import elements, flat_bytes
-
-_DENSE = 4  # with more than one element in so many changed, a delta saves too little to pay for its making
-_SAMPLES = 256
 _WORD = 8
+_BLOCK = 1 << 13  # words that are sent whole, or not, together
+_DENSE = 0.25  # with more of a block's elements changed, a delta saves too little to pay for its making
+_SAMPLES = 256
+_NONE = np.empty((0, 2), np.int64)
 
 
-def changed(old: torch.Tensor, new: torch.Tensor) -> NDArray[np.int64] | None:
-    """The sorted flat positions at which the bits differ, or None if over a quarter of them do."""
-    if (old.dtype, old.shape, old.device) != (new.dtype, new.shape, new.device):
-        kinds = [f"{t.dtype} {tuple(t.shape)} on {t.device}" for t in (old, new)]
-        raise ValueError(f"cannot compare {kinds[0]} with {kinds[1]}")
-    before, after, limit = flat_bytes(old), flat_bytes(new), old.numel() // _DENSE
-    if not old.numel():
-        return np.empty(0, np.int64)
-    if (index := streams.gpu(old.device)) is not None:
-        return changes.find(before, after, old.itemsize, limit, index)
-    return _on_host(before.numpy(), after.numpy(), old.itemsize, limit)
+class Changes(NamedTuple):
+    """In bytes, sorted."""
+
+    offsets: NDArray[np.int64]  # of single elements
+    dense: NDArray[np.int64]  # (start, stop) of each span in which much has changed
+
+    @classmethod
+    def everything(cls, nbytes: int) -> "Changes":
+        return cls(_NONE[:, 0], np.array([[0, nbytes]]))
 
 
-@functools.lru_cache(maxsize=256)
+def changed(old: torch.Tensor, new: torch.Tensor, unit: int) -> Changes:
+    """Compare two uint8 tensors of whole words, as elements of `unit` bytes: 1, 2, 4 or 8."""
+    if (index := streams.gpu(old.device)) is None:
+        return _on_host(old.numpy(), new.numpy(), unit)
+    if (found := changes.find(old, new, unit, len(old) // unit // 16, index)) is not None:
+        return Changes(found * unit, _NONE)
+    with streams.side(index):
+        differs = (old != new).view(-1, unit).any(dim=1)
+        size = _BLOCK * _WORD // unit
+        blocks = torch.nn.functional.pad(differs, (0, -len(differs) % size)).view(-1, size)
+        dense = blocks.sum(dim=1) > size * _DENSE
+        found = (blocks & ~dense[:, None]).view(-1).nonzero().view(-1).cpu().numpy()
+        return Changes(found * unit, _spans(dense.cpu().numpy(), len(old)))
+
+
+def _on_host(old: NDArray[np.uint8], new: NDArray[np.uint8], unit: int) -> Changes:
+    before, after = old.view(np.uint64), new.view(np.uint64)
+    sample = _sample(len(before))
+    if len(before) > 16 * _SAMPLES and np.count_nonzero(before[sample] == after[sample]) < _SAMPLES // 32:
+        return Changes.everything(len(old))
+    differs, dense = before != after, _NONE
+    share = 1 - (1 - _DENSE) ** (_WORD // unit)  # of the words, where that share of the elements differ
+    if np.count_nonzero(differs) > share * len(differs) / 8:
+        blocks = np.pad(differs, (0, -len(differs) % _BLOCK)).reshape(-1, _BLOCK)
+        full = blocks.sum(axis=1, dtype=np.uint16) > share * _BLOCK
+        blocks[full] = False
+        differs, dense = blocks.reshape(-1), _spans(full, len(old))
+    words, shift = np.flatnonzero(differs), (_WORD // unit).bit_length() - 1
+    lanes = np.flatnonzero(before[words].view(f"u{unit}") != after[words].view(f"u{unit}"))
+    return Changes(words[lanes >> shift] * _WORD + (lanes & ((1 << shift) - 1)) * unit, dense)
+
+
+def _spans(blocks: NDArray[np.bool_], nbytes: int) -> NDArray[np.int64]:
+    edges = np.flatnonzero(np.diff(blocks, prepend=False, append=False))
+    return np.minimum(edges * _BLOCK * _WORD, nbytes).reshape(-1, 2)
+
+
+@functools.lru_cache(maxsize=16)
 def _sample(count: int) -> NDArray[np.int64]:
     """At random, since a fixed stride could fall on one column of a matrix."""
     return np.sort(np.random.default_rng(0).integers(count, size=_SAMPLES))
-
-
-def _on_host(
-    old: NDArray[np.uint8], new: NDArray[np.uint8], itemsize: int, limit: int
-) -> NDArray[np.int64] | None:
-    before, after = elements(old, itemsize), elements(new, itemsize)
-    if len(before) > 16 * _SAMPLES:
-        sample = _sample(len(before))
-        if np.count_nonzero(before[sample] != after[sample]) > 2 * _SAMPLES // _DENSE:
-            return None
-
-    body = len(old) - len(old) % _WORD
-    old_words, new_words = old[:body].view(np.uint64), new[:body].view(np.uint64)
-    differs = old_words != new_words
-    if np.count_nonzero(differs) > limit * max(1, itemsize // _WORD):
-        return None
-    words = np.flatnonzero(differs)
-    if itemsize >= _WORD:
-        found = words // (itemsize // _WORD)
-        found = found[np.diff(found, prepend=-1) > 0]
-    else:
-        shift = (_WORD // itemsize).bit_length() - 1
-        lanes = np.flatnonzero(old_words[words].view(before.dtype) != new_words[words].view(before.dtype))
-        found = words[lanes >> shift] << shift | lanes & ((1 << shift) - 1)
-        if body < len(old):
-            tail = body // itemsize
-            found = np.concatenate([found, tail + np.flatnonzero(before[tail:] != after[tail:])])
-    return found if len(found) <= limit else None

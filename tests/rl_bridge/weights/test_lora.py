@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import time
 
 import peft
 import pytest
@@ -13,6 +14,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from rl_bridge import LayoutError
 from rl_bridge._weights import resolve
 from rl_bridge.blocking import Publisher, Subscriber
+from transport._runtime import inject
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TOKENS = torch.tensor([[1, 5, 9, 2]])
@@ -271,20 +273,18 @@ def test_bad_arguments_are_named(url, options):
         Publisher(url, **options)
 
 
-@pytest.mark.parametrize("frozen", [True, False])
-def test_frozen_weights_travel_once_on_a_link_that_is_faster_than_the_scan(url, frozen):
+def test_frozen_weights_travel_once_however_fast_the_link_is(url):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 16))
-    model = adapted(model, target_modules=["1"]) if frozen else model
-    target, sent = blank(merged(model) if frozen else model.state_dict()), []
+    model = adapted(nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 16)), target_modules=["1"])
+    target, sent = blank(merged(model)), []
     with Subscriber(url, target) as subscriber, Publisher(url, backend="tcp") as publisher:
-        for version in range(4):
-            publisher._inner._front.core.serving.deltas.scan_rate = 1.0
-            update = publisher.publish(train(model) if frozen else model, version=version)
-            subscriber.sync(timeout=20)
-            assert not differing(target, merged(model) if frozen else model.state_dict())
+        for version in range(5):
+            update = publisher.publish(train(model), version=version)
+            with inject("delta.received", lambda _: time.sleep(0.05)):  # dense would be faster
+                subscriber.sync(timeout=20)
+            assert not differing(target, merged(model))
             sent.append(update.wait(20).bytes_sent)
-    assert max(sent[1:]) < target["1.weight"].nbytes + 200 if frozen else sent[-1] == sent[0]
+    assert max(sent[1:]) < target["1.weight"].nbytes + 200
 
 
 def test_a_model_with_packed_experts_is_merged_under_its_checkpoint_names(url):

@@ -1,0 +1,67 @@
+"""How large a holder makes its batches, and how long it waits for a slow reader."""
+
+import functools
+import math
+import sys
+import time
+from collections.abc import Callable
+
+import anyio
+
+MIB = 1 << 20
+BATCH_SECONDS = 0.02  # each relay adds about this much delay
+STRETCH = 8  # how many times longer batches and calls are where threads wait for the GIL
+LONG_ROUTE = 64 * MIB  # a shorter one takes few calls anyway
+_TICK = 0.05
+
+
+class BatchSize:
+    """A power of two that changes seldom, since what is prepared for one size serves no other."""
+
+    def __init__(self, *, fast: bool) -> None:
+        self.nbytes = 256 * MIB if fast else 4 * MIB
+        self._settled = False
+        self._rate = 0.0
+
+    def timed(self, nbytes: int, seconds: float, *, whole: bool) -> None:
+        """Parts of a read count only until a `whole` one has, and only once socket buffers are full."""
+        self._settled |= whole
+        if nbytes >= MIB if whole else nbytes >= 32 * MIB and not self._settled:
+            # A decaying maximum, so that one slow read barely lowers the estimate.
+            self._rate = max(nbytes / seconds, 0.8 * self._rate)
+            ideal = min(max(self._rate * BATCH_SECONDS, MIB), 1024 * MIB)
+            if not 0.5 <= ideal / self.nbytes <= 3:
+                self.nbytes = 1 << int(math.log2(ideal))
+
+
+def gil_is_busy() -> bool:
+    """Whether another thread runs Python without pause, so that each return from a call waits its turn."""
+    return _probe(int(time.monotonic() / _TICK))
+
+
+@functools.lru_cache(maxsize=1)
+def _probe(tick: int) -> bool:
+    for _ in range(2):  # the system's scheduler may delay one
+        started = time.monotonic()
+        time.sleep(1e-4)
+        if time.monotonic() - started < sys.getswitchinterval():
+            return False
+    return True
+
+
+class ReaderClock:
+    """The time that a reader has kept its holder waiting. The holder's own delays are not in it."""
+
+    def __init__(self, able: Callable[[], bool]) -> None:
+        self.seconds = 0.0
+        self.waiting = False  # as opposed to preparing a batch
+        self._able = able
+
+    async def run(self, limit: float, expire: Callable[[], None]) -> None:
+        while self.seconds <= limit:
+            started = time.monotonic()
+            await anyio.sleep(_TICK)
+            # A late tick means that this process was paused, or its GIL was held.
+            if (seconds := time.monotonic() - started) < 2 * _TICK and self.waiting and self._able():
+                self.seconds += seconds
+        expire()
