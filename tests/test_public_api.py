@@ -12,8 +12,8 @@ from rl_bridge._tools.cli import app
 
 RELEASED = Path(__file__).with_name("public_api.txt")
 MODULES = (
-    "transport transport.backends resilience resilience.ntp rl_bridge rl_bridge.blocking rl_bridge.models "
-    "rl_bridge.vllm"
+    "transport transport.backends transport.blocking resilience resilience.ntp rl_bridge "
+    "rl_bridge.blocking rl_bridge.models rl_bridge.vllm"
 )
 MADE_BY_THE_LIBRARY = "Changes Chunk Layout Listener Place Receiver Sender Setup Staged Step Update"
 

@@ -2,6 +2,7 @@
 
 import logging
 
+from . import blocking
 from ._channel import ChannelStatistics, Listener, Message, Receiver, Sender, connect, listen
 from ._runtime import (
     AuthError,
@@ -26,6 +27,7 @@ __all__ = [
     "Receiver",
     "Sender",
     "TransportError",
+    "blocking",
     "connect",
     "listen",
 ]

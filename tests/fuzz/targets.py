@@ -22,7 +22,7 @@ from rl_bridge._tools.trace import evidence, perfetto, verdict
 from tests import ROOT
 from tests.transport.handshakes import converse, feed
 from transport import AuthError, PeerLost, ProtocolError
-from transport._channel import protocol
+from transport._channel import forms, protocol
 from transport._link import wire
 from transport._runtime import msgpack
 from transport._runtime.recorder import format as dumps
@@ -82,7 +82,9 @@ def message(rng):
     decoder = rng.choice(decoders())
     decoded = msgpack.from_peer(decoder, packed(rng, value(rng, described(decoder.type))))
     if isinstance(decoded, protocol.Begin):
-        assert protocol.cost(decoded, nbytes := protocol.size(decoded)) >= nbytes >= 0
+        specs = packed(rng, value(rng, described(protocol.specs.type)))
+        form = forms.Forms().learn(msgspec.structs.replace(decoded, specs=rng.choice([specs, decoded.specs])))
+        assert form.cost(decoded.meta) >= form.nbytes >= 0
         msgpack.from_peer(protocol.metas, decoded.meta)
 
 

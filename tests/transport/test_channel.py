@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import random
-import threading
 import time
 
 import anyio
@@ -14,7 +13,6 @@ import torch
 import transport
 from tests.procs import until
 from tests.transport.local import MIB, channel, full
-from transport._runtime import IoThread
 from transport._runtime.tensors import as_tensor
 
 pytestmark = pytest.mark.anyio
@@ -70,15 +68,9 @@ async def test_several_tasks_that_keep_being_cancelled_share_the_messages():
 async def test_asyncio_cancels_a_call_whose_result_is_ready(cancels):
     target = full(MIB, 0)
     async with channel() as (sender, receiver):
-        await sender.send({"w": full(MIB, 1)}, meta="kept")
-        engine, waiting = IoThread.acquire(), threading.Event()
-        engine.soon(
-            waiting.wait
-        )  # or the call could end before the task waits for it, leaving nothing to cancel
         task = asyncio.create_task(receiver.recv(into={"w": target}))
         await asyncio.sleep(0)
-        waiting.set()
-        engine.release()
+        await sender.send({"w": full(MIB, 1)}, meta="kept", timeout=0)
         until(lambda: target[-1])  # blocks this loop, so the task cannot return
         time.sleep(0.05)
         for _ in range(cancels):

@@ -22,6 +22,7 @@ from resilience._layout.layout import Entry, Layout
 from resilience._membership.store.etcd import gateway
 from resilience._transfer import delta
 from tests.transport.local import MIB, full
+from tests.transport.wires import begin, raw_sender
 from transport._channel import listener as listening
 from transport._channel import protocol
 from transport._link import connection as _connection
@@ -95,9 +96,9 @@ class _Unknown(msgspec.Struct, tag="Bye"):
     extra: msgspec.Raw
 
 
-async def _refuses(listener, address, frame, match):
-    async with transport.connect(address, backend="tcp", lease=120) as sender:
-        sender._engine.soon(sender._end.link.control.post_frame, frame)
+async def _refuses(listener, address, frame, match, control=False):
+    async with raw_sender(address) as (write, post):
+        post(frame) if control else await write(frame)
         error = listener.recv()
         with pytest.raises(transport.ProtocolError, match=match):
             raise error
@@ -115,16 +116,20 @@ async def test_frames_and_messages_past_a_limit(spawn, env):
         ([], b"\xdd\xff\xff\xff\xff", "malformed"),
         ([], _array(8 * MIB, b"\x80"), "more than this process has memory for"),
     ]:
-        await _refuses(listener, address, wire.frame(protocol.Begin(specs, meta)), match)
-    await _refuses(listener, address, _header(wire.MAX_FRAME + 1), "past the limit of 67108864")
+        await _refuses(listener, address, begin(specs, meta), match)
+    for control in (False, True):
+        await _refuses(listener, address, _header(wire.MAX_FRAME + 1), "past the limit of 67108864", control)
+    await _refuses(listener, address, begin([("w", "uint8", (5 * MIB,))], b"\0", inline=True), "of 4194304")
+    await _refuses(listener, address, wire.frame(protocol.Begin(7, b"", b"\0")), "had not sent")
     await _serves(listener, address)
 
 
 async def test_nesting_is_bounded_in_a_program_that_has_lifted_the_recursion_limit(spawn):
     listener = spawn(_listen, 1 << 30)
     address = listener.recv()
-    for message in (protocol.Begin([], _nested(4 * MIB)), _Unknown(msgspec.Raw(_nested(4 * MIB)))):
-        await _refuses(listener, address, wire.frame(message), "nested too deeply")
+    await _refuses(listener, address, begin([], _nested(4 * MIB)), "nested too deeply")
+    unknown = wire.frame(_Unknown(msgspec.Raw(_nested(4 * MIB))))
+    await _refuses(listener, address, unknown, "nested too deeply", control=True)
     await _serves(listener, address)
 
 

@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 
 from tests.transport.handshakes import converse, feed
 from transport import AuthError, ProtocolError
-from transport._channel import protocol
+from transport._channel import forms, protocol
 from transport._link import sockets, wire
 from transport._link.wire import Service
-from transport._runtime import msgpack
 
 OFFERED = frozenset({Service.CHANNEL})
 
@@ -90,9 +89,8 @@ def test_everyflipped_bit_of_a_frame_is_found_at_once():
     ],
 )
 def test_a_bad_description_is_refused(specs):
-    body = msgspec.msgpack.encode(protocol.Begin(specs, b""))
     with pytest.raises(ProtocolError):
-        protocol.size(msgpack.from_peer(protocol.from_sender, body))
+        forms.Form.decode(msgspec.msgpack.encode(specs))
 
 
 def test_a_message_without_credit_is_refused():
@@ -104,15 +102,16 @@ def test_a_message_without_credit_is_refused():
 
 @given(st.lists(st.integers(1, 3 * protocol.WINDOW), max_size=20), st.randoms())
 def test_credits_never_deadlock_and_bound_what_waits(costs, random):
-    """A sender, a receiver and its caller take turns at random, with messages in flight both ways."""
+    """A sender, a receiver and its caller take turns at random. A `Want` may pass messages, or fall behind."""
     window, todo, got = protocol.Window(), deque(costs), []
-    forth, back, queued = deque(), deque(), deque()
-    limit, spent, asked, waiting = window.limit, 0, False, False
-    while len(got) < len(costs):
+    lane, wants, back, queued = deque(), deque(), deque(), deque()
+    limit, sent, spent, confirmed, asked, waiting = window.limit, 0, 0, 0, False, False
+    while len(got) < len(costs) or confirmed < sent:
         moves = {
             "send": todo and spent + todo[0] <= limit,
-            "want": todo and spent + todo[0] > limit and not asked,
-            "arrive": forth,
+            "want": not asked and not (todo and spent + todo[0] <= limit),  # for credit, or to flush
+            "hear": wants,
+            "arrive": lane and (waiting or window.arrived < window.wanted.count),
             "ack": back,
             "call": not waiting,
             "take": waiting and queued,
@@ -121,29 +120,25 @@ def test_credits_never_deadlock_and_bound_what_waits(costs, random):
         assert possible
         move = random.choice(possible)
         if move == "send":
-            spent, asked = spent + todo[0], False
-            forth.append(("begin", todo.popleft()))
+            sent, spent, asked = sent + 1, spent + todo[0], False
+            lane.append(todo.popleft())
         elif move == "want":
             asked = True
-            forth.append(("want", todo[0]))
+            wants.append(protocol.Want(sent, todo[0] if todo else 0))
+        elif move == "hear":
+            window.wanted = wants.popleft()
         elif move == "ack":
-            limit = back.popleft()
+            confirmed, limit = back.popleft()
         elif move == "arrive":
-            kind, cost = forth.popleft()
-            if kind == "want":
-                window.want(cost)
-                window.grant(waiting=waiting)
-            else:
-                window.begin(cost)
-                queued.append(cost)
-                assert sum(queued) <= protocol.WINDOW or (waiting and len(queued) == 1)
-            back.append(window.limit)
-        else:
-            if not (waiting := move == "call"):
-                got.append(queued.popleft())
-                window.consume(got[-1])
-            if window.grant(waiting=waiting):
-                back.append(window.limit)
+            queued.append(lane.popleft())
+            window.begin(queued[-1])
+            window.arrived += 1
+            assert sum(queued) <= protocol.WINDOW or (waiting and len(queued) == 1)
+        elif not (waiting := move == "call"):
+            got.append(queued.popleft())
+            window.consume(got[-1])
+        if move not in ("send", "want", "ack") and window.grant(waiting=waiting):
+            back.append((window.arrived, window.limit))
     assert got == costs
 
 

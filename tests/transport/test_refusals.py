@@ -11,8 +11,7 @@ import pytest
 
 import transport
 from tests.transport.local import MIB, still_serves
-from tests.transport.wires import damaged, flip, hung_up, raises, serving
-from transport._channel import protocol
+from tests.transport.wires import begin, damaged, flip, hung_up, raises, raw_sender, serving
 from transport._link import server as _server
 from transport._link import sockets, wire
 from transport._runtime.io_thread import IoThread
@@ -122,10 +121,9 @@ async def test_silent_connections_keep_nobody_out(monkeypatch):
     ],
 )
 async def test_a_sender_that_breaks_the_rules_is_dropped_before_any_allocation(shape, meta, match):
-    begin = protocol.Begin([("w", "uint8", shape)], meta)
     async with transport.listen() as listener:
-        async with transport.connect(listener.address) as sender, await listener.accept() as receiver:
-            sender._engine.soon(sender._end.link.control.post, begin)
+        async with raw_sender(listener.address) as (write, _), await listener.accept() as receiver:
+            await write(begin([("w", "uint8", shape)], meta))
             with pytest.raises(transport.ProtocolError, match=match):
                 await receiver.recv()
         await still_serves(listener)
@@ -134,11 +132,12 @@ async def test_a_sender_that_breaks_the_rules_is_dropped_before_any_allocation(s
 @pytest.mark.parametrize(
     ("change", "lease", "error", "match"),
     [
-        (flip, 5, transport.ProtocolError, "checksum of the chunk at byte"),
+        (flip, 5, transport.ProtocolError, "checksum of (a message|the chunk at byte)"),
         (lambda _, data: data.replace(b"step 3", b"step 2"), 5, transport.ProtocolError, "control message"),
         (lambda offset, data: data[: max(0, 500_000 - offset)], 0.5, transport.PeerLost, "moved nothing"),
     ],
     ids=["flipped-bit", "changed-meta", "swallowed-bytes"],
 )
-async def test_damage_on_the_way_is_never_delivered(change, lease, error, match):
-    await damaged(change, lease, error, match)
+@pytest.mark.parametrize("size", [MIB, 5 * MIB], ids=["lane", "backend"])
+async def test_damage_on_the_way_is_never_delivered(change, lease, error, match, size):
+    await damaged(change, lease, error, match, size)

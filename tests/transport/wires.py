@@ -3,11 +3,14 @@
 import contextlib
 
 import anyio
+import msgspec
 import pytest
 
 import transport
 from tests.transport.local import MIB, full
-from transport._link import sockets
+from transport._channel import lane, protocol
+from transport._link import Link, Service, Settings, sockets, wire
+from transport._runtime import IoThread
 
 
 @contextlib.asynccontextmanager
@@ -59,11 +62,11 @@ def flip(offset, data):
     return bytes(data)
 
 
-async def damaged(change, lease, error, match):
+async def damaged(change, lease, error, match, size=3 * MIB):
     async def send():
         with pytest.raises(transport.PeerLost):
             async with transport.connect(front, backend="tcp") as sender:
-                await sender.send({"w": full(3 * MIB, 1)}, meta="step 3")
+                await sender.send({"w": full(size, 1)}, meta="step 3")
 
     async with (
         transport.listen(lease=lease) as listener,
@@ -74,3 +77,29 @@ async def damaged(change, lease, error, match):
         async with await listener.accept() as receiver:
             with pytest.raises(error, match=match):
                 await receiver.recv()
+
+
+def begin(specs, meta, **more):
+    """The header of a message that no real sender would make."""
+    return wire.frame(protocol.Begin(0, msgspec.msgpack.encode(specs), meta, **more))
+
+
+@contextlib.asynccontextmanager
+async def raw_sender(address):
+    """Opens a channel, and yields a function that writes any bytes to its lane, and one for its control connection."""
+    settings, engine = Settings.checked("tcp", lease=120), IoThread.acquire()
+    link = await engine.call(lambda: Link.dial(address, Service.CHANNEL, settings, "the peer", sending=True))
+    pipe = await engine.call(lambda: lane.dial(link, address, settings))
+
+    async def write(data):
+        rest = memoryview(data)
+        with contextlib.suppress(OSError):
+            while rest := rest[pipe.write([rest]) :]:
+                await anyio.wait_writable(pipe.fileno())
+
+    try:
+        yield write, lambda frame: engine.soon(link.control.post_frame, frame)
+    finally:
+        await engine.call(link.aclose, shield=True)
+        pipe.close()
+        engine.release()

@@ -7,9 +7,11 @@ from collections.abc import AsyncIterator, Sequence
 import torch
 
 from .._link import LEASE, Connection, Link, Server, Service, Settings, check_timeout
-from .._runtime import Closed, IoThread, Signal, within
+from .._runtime import Closed, IoThread, Signal, recording, within
 from . import protocol
-from .receiver import Receiver, Receiving
+from .callers import Awaiting, Caller
+from .receiver import Receiver, close
+from .receiving import Receiving
 from .statistics import new_recorder
 
 _BACKLOG = 128
@@ -26,17 +28,25 @@ async def listen(
     device: torch.device | str | None = None,
 ) -> AsyncIterator["Listener"]:
     """Listen for senders. Receivers that were accepted outlive the block, and are closed on their own."""
+    settings = Settings.checked(backend, token, lease, device)
+    async with listening(address, settings, max_message_bytes, device is not None, Awaiting()) as listener:
+        yield listener
+
+
+@contextlib.asynccontextmanager
+async def listening(
+    address: str, settings: Settings, max_message_bytes: int, device_named: bool, caller: Caller
+) -> AsyncIterator["Listener"]:
     if type(max_message_bytes) is not int or not 0 <= max_message_bytes < 1 << 63:
         raise ValueError(f"max_message_bytes must be a whole number of bytes, not {max_message_bytes!r}")
-    settings = Settings.checked(backend, token, lease, device)
-    end = _Listening(settings, max_message_bytes, None if device is None else settings.device)
+    end = _Listening(settings, max_message_bytes, settings.device if device_named else None)
     engine = IoThread.acquire()
     try:
-        await engine.call(lambda: end.server.open(address))
-        yield Listener(end)
+        await caller.call(engine, lambda: end.server.open(address))
+        yield Listener(end, caller)
     finally:
         try:
-            await engine.call(end.aclose, shield=True)
+            await caller.call(engine, end.aclose, shield=True)
         finally:
             engine.release()
 
@@ -44,8 +54,8 @@ async def listen(
 class Listener:
     """Made by `listen`."""
 
-    def __init__(self, end: "_Listening") -> None:
-        self._end = end
+    def __init__(self, end: "_Listening", caller: Caller) -> None:
+        self._end, self._caller = end, caller
 
     @property
     def address(self) -> str:
@@ -57,19 +67,19 @@ class Listener:
         end = self._end
         end.check_open()
         check_timeout(timeout)
-        engine = (
-            IoThread.acquire()
-        )  # for the receiver, and now: another task may close the listener meanwhile
+        # For the receiver, and now: another task may close the listener meanwhile.
+        engine = IoThread.acquire()
         try:
             with end.settings.attendance:
-                accepted = await engine.call(
+                accepted = await self._caller.call(
+                    engine,
                     lambda: within(timeout, end.accept, lambda: f"no sender has connected to {self.address}"),
                     undo=end.put_back,
                 )
         except BaseException:
             engine.release()
             raise
-        return Receiver(engine, accepted)
+        return Receiver(engine, accepted, type(self._caller)())
 
 
 class _Listening:
@@ -90,16 +100,17 @@ class _Listening:
     async def _admit(self, control: Connection) -> None:
         await self._changed.until(lambda: len(self._waiting) + self._opening < _BACKLOG)
         self._opening += 1  # or senders that come at once would all find room
+        recorder = new_recorder("receiver", self.settings.token)
         try:
             link = await Link.accept(control, self.server, self.settings, sending=False)
+            end = await Receiving.open(
+                link, self.server, self.settings, self._max_bytes, self._device, recorder
+            )
         finally:
             self._opening -= 1
             self._changed.notify()
-        self.server.disown(control)
-        recorder = new_recorder("receiver", self.settings.token)
-        self._waiting.append(
-            Receiving(link, self._max_bytes, self._device, self.settings.attendance, recorder)
-        )
+        recording.start(recorder)
+        self._waiting.append(end)
         self._changed.notify()
 
     async def accept(self) -> Receiving:
@@ -110,7 +121,7 @@ class _Listening:
 
     async def put_back(self, accepted: Receiving) -> None:
         if self._closed:
-            return await accepted.aclose()
+            return await close(accepted)
         self._waiting.appendleft(accepted)
         return self._changed.notify()
 
@@ -119,4 +130,4 @@ class _Listening:
         self._changed.notify()
         await self.server.aclose()
         while self._waiting:
-            await self._waiting.pop().aclose()
+            await close(self._waiting.pop())

@@ -1,40 +1,51 @@
 """A channel's messages and its credits, without I/O."""
 
-import math
 from typing import Annotated, Any
 
 import msgspec
 
-from .._runtime import DTYPES, ProtocolError
+from .._runtime import ProtocolError
 
 MAX_TENSORS = 1 << 20
 MAX_DIMS = 64
 MAX_MESSAGE_BYTES = 64 << 30
 WINDOW = 32 << 20
+SLOTS = 64
 GRACE = 0.5  # seconds that a cancellation leaves to bytes on the move, since cutting them ends the channel
-_LEAST_COST = 32 << 10  # bounds the number of messages in the window too
+LEAST_COST = 32 << 10  # bounds the number of messages in the window too
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 Spec = tuple[str, str, Annotated[tuple[_Count, ...], msgspec.Meta(max_length=MAX_DIMS)]]  # name, dtype, shape
 
 
+class Ticket(msgspec.Struct):
+    """Admits the TCP connection that is the lane, where the backend has no pipe of its own."""
+
+    ticket: bytes
+
+
 class Terms(msgspec.Struct):
-    """The receiver's first message."""
+    """The receiver's limits, and the first credit."""
 
     max_message_bytes: int
+    inline_bytes: int
     limit: int
 
 
-class Want(msgspec.Struct, tag=True):
-    """The sender's next message needs more credit than it has. It commits to nothing."""
+class Begin(msgspec.Struct, array_like=True, gc=False):
+    """A message, on the lane. Its payload follows there if it is `inline`, and else on the backend."""
 
-    cost: _Count
-
-
-class Begin(msgspec.Struct, tag=True):
-    """A message, whose payload follows on the backend."""
-
-    specs: Annotated[list[Spec], msgspec.Meta(max_length=MAX_TENSORS)]
+    slot: Annotated[int, msgspec.Meta(ge=0, lt=SLOTS)]
+    specs: bytes  # empty if they are those that were last sent for this slot
     meta: bytes
+    inline: bool = False
+    checksum: int = 0
+
+
+class Want(msgspec.Struct, tag=True):
+    """The sender waits for `count` messages to be confirmed, and for the credit to send one more of this cost."""
+
+    count: _Count
+    cost: _Count
 
 
 class Bye(msgspec.Struct, tag=True):
@@ -46,32 +57,22 @@ class Ack(msgspec.Struct, tag=True):
 
     count: int
     limit: int
+    settled: int  # how many the receiver's owner has said that it is done with
 
 
+tickets = msgspec.msgpack.Decoder(Ticket)
 terms = msgspec.msgpack.Decoder(Terms)
-from_sender: msgspec.msgpack.Decoder[Want | Begin | Bye] = msgspec.msgpack.Decoder(Want | Begin | Bye)
+begins = msgspec.msgpack.Decoder(Begin)
+specs: msgspec.msgpack.Decoder[list[Spec]] = msgspec.msgpack.Decoder(
+    Annotated[list[Spec], msgspec.Meta(max_length=MAX_TENSORS)]
+)
+from_sender: msgspec.msgpack.Decoder[Want | Bye] = msgspec.msgpack.Decoder(Want | Bye)
 from_receiver: msgspec.msgpack.Decoder[Ack | Bye] = msgspec.msgpack.Decoder(Ack | Bye)
 metas: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder()
 
 
-def size(begin: Begin) -> int:
-    """The bytes in a peer's message, checked before anything is allocated for them."""
-    try:
-        nbytes = sum([math.prod(shape) * DTYPES[dtype].itemsize for _, dtype, shape in begin.specs])
-    except KeyError as error:
-        raise ProtocolError(f"it sent the dtype {error}, which this version of torch lacks") from None
-    if len({spec[0] for spec in begin.specs}) != len(begin.specs):
-        raise ProtocolError("it sent two tensors of one name")
-    return nbytes
-
-
-def cost(begin: Begin, nbytes: int) -> int:
-    names = sum([len(spec[0]) for spec in begin.specs])
-    return max(_LEAST_COST, nbytes + len(begin.meta) + names + 256 * len(begin.specs))
-
-
 class Window:
-    """The receiver's credits.
+    """The receiver's credits and acknowledgements.
 
     Messages that fit in the window are sent at once and wait in the receiver's memory. A larger one is
     granted only when `recv` waits for it, so that it goes straight to its destination.
@@ -79,16 +80,14 @@ class Window:
 
     def __init__(self) -> None:
         self.limit = WINDOW
-        self._begun = 0
-        self._consumed = 0
-        self._wanted = 0
-
-    def want(self, cost: int) -> None:
-        self._wanted = cost
+        self.arrived = 0
+        self.wanted = Want(0, 0)  # it travels beside the lane, so it may be early or late
+        self._count = self._begun = self._consumed = 0
+        self._told_count, self._told_limit = 0, WINDOW
 
     def begin(self, cost: int) -> None:
+        self._count += 1
         self._begun += cost
-        self._wanted = 0
         if self._begun > self.limit:
             raise ProtocolError("it sent a message that it had no credit for")
 
@@ -96,8 +95,15 @@ class Window:
         self._consumed += cost
 
     def grant(self, *, waiting: bool) -> bool:
-        """Raise the limit as far as is due. True if a sender that is held up must hear of it."""
-        before = self.limit
+        """Raise the limit as far as is due. True if the sender must now be told `arrived` and `limit`."""
+        cost = self.wanted.cost if self.wanted.count == self._count else 0
         starved = waiting and self._begun == self._consumed
-        self.limit = max(before, self._consumed + max(WINDOW, self._wanted if starved else 0))
-        return before < self._begun + self._wanted <= self.limit and self._wanted > 0
+        self.limit = limit = max(self.limit, self._consumed + (cost if starved and cost > WINDOW else WINDOW))
+        if (
+            limit - self._told_limit >= WINDOW // 2
+            or self._told_count < self.wanted.count <= self.arrived
+            or self._told_limit < self._begun + cost <= limit
+        ):
+            self._told_count, self._told_limit = self.arrived, limit
+            return True
+        return False

@@ -6,30 +6,13 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 
 import anyio
-import anyio.lowlevel
-import msgspec
 import torch
 
-from .._link import LEASE, Link, Settings, check_seconds, check_timeout, parse, wire
-from .._runtime import (
-    DTYPE_NAMES,
-    Closed,
-    IoThread,
-    Lock,
-    NobodyListens,
-    PeerLost,
-    Ready,
-    Signal,
-    Tasks,
-    TransportError,
-    as_tensor,
-    in_thread,
-    recording,
-    within,
-)
-from ..backends import Payload
-from . import protocol
-from .statistics import ChannelStatistics, new_recorder, note_loss, statistics
+from .._link import LEASE, Link, Service, Settings, check_seconds, check_timeout, parse
+from .._runtime import IoThread, NobodyListens, PeerLost, recording, within
+from .callers import Awaiting, Caller
+from .sending import Sending, encode_meta
+from .statistics import ChannelStatistics, new_recorder, statistics
 
 
 @contextlib.asynccontextmanager
@@ -47,28 +30,32 @@ async def connect(
 
     Leaving the block cleanly flushes, for up to `linger` seconds.
     """
+    settings = Settings.checked(backend, token, lease, device)
+    async with connected(address, settings, linger, timeout, Awaiting()) as sender:
+        yield sender
+
+
+@contextlib.asynccontextmanager
+async def connected(
+    address: str, settings: Settings, linger: float, timeout: float | None, caller: Caller
+) -> AsyncIterator["Sender"]:
     parse(address)
     check_seconds("linger", linger)
     check_timeout(timeout)
-    settings = Settings.checked(backend, token, lease, device)
-    engine = IoThread.acquire()
-    end = _Sending(settings)
+    engine, opening = IoThread.acquire(), _Opening(address, settings, patient=timeout is not None)
     cause: BaseException | None = None
     try:
         with settings.attendance:
-            await engine.call(
-                lambda: within(timeout, lambda: end.open(address, timeout), lambda: end.waiting)
-            )
-        sender = Sender(engine, end)
+            end = await caller.call(engine, lambda: within(timeout, opening.open, lambda: opening.waiting))
+        sender = Sender(engine, end, settings, caller)
         yield sender
         await sender.flush(timeout=linger)
-        end.clean = True
     except BaseException as error:
         cause = error
         raise
     finally:
         try:
-            await engine.call(lambda: end.aclose(cause), shield=True)
+            await caller.call(engine, lambda: opening.aclose(cause), shield=True)
         finally:
             cause = None  # its traceback leads back here
             engine.release()
@@ -77,8 +64,8 @@ async def connect(
 class Sender:
     """Made by `connect`."""
 
-    def __init__(self, engine: IoThread, end: "_Sending") -> None:
-        self._engine, self._end = engine, end
+    def __init__(self, engine: IoThread, end: Sending, settings: Settings, caller: Caller) -> None:
+        self._engine, self._end, self._settings, self._caller = engine, end, settings, caller
 
     @property
     def backend(self) -> str:
@@ -94,152 +81,60 @@ class Sender:
         self, tensors: Mapping[str, Any], meta: Any = None, *, timeout: float | None = None
     ) -> None:
         """Send tensors, and `meta` as MessagePack. Returns when the tensors may be changed again."""
-        end = self._end
+        end, caller = self._end, self._caller
         end.check_open()
         check_timeout(timeout)
-        if not isinstance(tensors, Mapping):
+        if type(tensors) is not dict and not isinstance(tensors, Mapping):
             raise TypeError(f"send takes a mapping from name to tensor, not {type(tensors).__name__}")
-        values = [as_tensor(name, value) for name, value in tensors.items()]
-        specs = [
-            (name, DTYPE_NAMES[t.dtype], tuple(t.shape)) for name, t in zip(tensors, values, strict=True)
-        ]
-        for name, _, shape in specs:
-            if len(shape) > protocol.MAX_DIMS:
-                raise ValueError(f"{name!r} has {len(shape)} dimensions; the limit is {protocol.MAX_DIMS}")
-        begin = protocol.Begin(specs, _encode_meta(meta))
-        nbytes = sum([tensor.nbytes for tensor in values])
-        end.check_size(len(values), nbytes)
-        frame, cost = wire.frame(begin), protocol.cost(begin, nbytes)
-        ready = None if all(tensor.is_cpu for tensor in values) else Ready(values)
-
-        async def send() -> None:
-            await end.send(frame, cost, values if nbytes else [], ready)
-
-        peer = end.link.control.peer
-        recorded = end.recorder.operation("send", peer=peer, backend=self.backend, tensors=len(values))
-        with recorded as event, end.settings.attendance:
-            await self._engine.call(
-                lambda: within(timeout, send, lambda: f"{peer} has not taken the message")
-            )
-            event.bytes = nbytes
+        message = end.prepare(tensors, encode_meta(meta))
+        with end.recorder.operation(
+            "send", peer=end.peer, backend=end.link.name, tensors=len(tensors)
+        ) as event:
+            await caller.start()
+            await end.send(message, timeout, caller)
+            event.bytes = message.form.nbytes
+        await caller.share(message.cost)  # last, or the message of a later call could overtake this one
 
     async def flush(self, *, timeout: float | None = None) -> None:
         """Return when every message sent so far is in the receiving process."""
         end = self._end
         end.check_open()
         check_timeout(timeout)
-        with end.recorder.operation("flush", peer=end.link.control.peer), end.settings.attendance:
-            await self._engine.call(
-                lambda: within(timeout, end.flush, lambda: f"{end.link.control.peer} still lacks messages")
+        with end.recorder.operation("flush", peer=end.peer), self._settings.attendance:
+            await self._caller.call(
+                self._engine, lambda: within(timeout, end.flush, lambda: f"{end.peer} still lacks messages")
             )
 
 
-def _encode_meta(meta: Any) -> bytes:
-    try:
-        encoded = msgspec.msgpack.encode({} if meta is None else meta)
-        protocol.metas.decode(encoded)  # what cannot be read back must fail here, not end the channel
-    except (TypeError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
-        raise TypeError(f"meta must be plain data that MessagePack can hold: {error}") from None
-    return encoded
+class _Opening:
+    """What `connect` has made so far, on the engine."""
 
+    def __init__(self, address: str, settings: Settings, *, patient: bool) -> None:
+        self._address, self._settings, self._patient = address, settings, patient
+        self._peer = f"the receiver at {address}"
+        self.waiting = f"cannot reach {self._peer}"
+        self._recorder = new_recorder("sender", settings.token)
+        self._link: Link | None = None
+        self._end: Sending | None = None
 
-class _Sending:
-    """The sender's state, on the engine."""
-
-    link: Link
-
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.recorder = new_recorder("sender", settings.token)
-        self.clean = False
-        self.waiting = ""
-        self._closed = False
-        self.sent = self.acknowledged = self._spent = 0
-        self._error: TransportError | None = None
-        self._turn = Lock()
-        self._changed = Signal()
-        self._tasks = Tasks()
-
-    async def open(self, address: str, timeout: float | None) -> None:
-        peer = f"the receiver at {address}"
-        self.waiting = f"cannot reach {peer}"
-        give_up = time.monotonic() + self.settings.lease
-        while not hasattr(self, "link"):
+    async def open(self) -> Sending:
+        address, settings = self._address, self._settings
+        give_up = time.monotonic() + settings.lease
+        while self._link is None:
             try:
-                self.link = await Link.dial(address, wire.Service.CHANNEL, self.settings, peer, sending=True)
+                self._link = await Link.dial(address, Service.CHANNEL, settings, self._peer, sending=True)
             except NobodyListens as error:
-                if timeout is None and time.monotonic() > give_up:
+                if not self._patient and time.monotonic() > give_up:
                     raise PeerLost(*error.args) from None
                 self.waiting = str(error)
                 await anyio.sleep(0.05)
-        self._terms = await self.link.control.receive(protocol.terms)
-        self._limit = self._terms.limit
-        self._tasks.start(self._listen)
-        recording.start(self.recorder)
-
-    def check_open(self) -> None:
-        if self._closed:
-            raise Closed("this sender is closed")
-
-    def check_size(self, count: int, nbytes: int) -> None:
-        if count > protocol.MAX_TENSORS:
-            raise ValueError(f"{count} tensors are past the limit of {protocol.MAX_TENSORS} in one message")
-        if nbytes > self._terms.max_message_bytes:
-            raise ValueError(
-                f"{nbytes} bytes are past the limit of {self._terms.max_message_bytes} that "
-                f"{self.link.control.peer} has set; split the message or raise max_message_bytes= there"
-            )
-
-    async def send(
-        self, frame: bytearray, cost: int, tensors: list[torch.Tensor], ready: Ready | None
-    ) -> None:
-        async with self._turn:
-            if ready:  # first: once the peer expects bytes, a long queue of kernels would look like a stall
-                await in_thread(ready.wait)
-                await anyio.lowlevel.checkpoint_if_cancelled()
-            if self._spent + cost > self._limit:
-                self.link.control.post(protocol.Want(cost))
-            await self._changed.until(lambda: self._error or self._spent + cost <= self._limit)
-            self._check()
-            self._spent += cost
-            self.sent += 1
-            self.link.control.post_frame(frame)
-            try:
-                if tensors:
-                    await self.link.run(lambda: self.link.backend.send(Payload(tensors)), protocol.GRACE)
-            except TransportError:
-                await self._tasks.join()
-                if self.acknowledged < self.sent:  # or else the receiver took it and left at once
-                    raise
-
-    async def flush(self) -> None:
-        target = self.sent
-        await self._changed.until(lambda: self._error or self.acknowledged >= target)
-        if self.acknowledged < target:
-            self._check()
-
-    def _check(self) -> None:
-        if self._error:
-            raise type(self._error)(*self._error.args)
-
-    async def _listen(self) -> None:
-        control = self.link.control
-        try:
-            while isinstance(ack := await control.receive(protocol.from_receiver), protocol.Ack):
-                self.acknowledged, self._limit = ack.count, ack.limit
-                self._changed.notify()
-            self._error = PeerLost(f"{control.peer} has closed its end")
-            control.fail(self._error)
-        except TransportError as error:
-            self._error = error
-            note_loss(self.recorder, control.peer, error)
-        self._changed.notify()
+        self._end = await Sending.open(self._link, address, settings, self._recorder)
+        recording.start(self._recorder)
+        return self._end
 
     async def aclose(self, cause: BaseException | None) -> None:
-        self._closed = True
-        if hasattr(self, "link"):
-            if self.clean:
-                self.link.control.post(protocol.Bye())
-            await self.link.aclose()
-        await self._tasks.join()
-        await recording.stop(self.recorder, cause)
+        if self._end:
+            await self._end.aclose(clean=cause is None)
+        elif self._link:
+            await self._link.aclose()
+        await recording.stop(self._recorder, cause)

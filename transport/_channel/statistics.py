@@ -1,10 +1,10 @@
-"""What one end of a channel has done."""
+"""What one end of a channel has done, and why it ended."""
 
 import secrets
 from dataclasses import dataclass
 
-from .._link import Link
-from .._runtime import Closed, TransportError
+from .._link import Link, sockets
+from .._runtime import Closed, ProtocolError, TransportError
 from .._runtime.recorder import DONE, FAILED, Owner, Recorder, Total
 
 
@@ -34,3 +34,16 @@ def new_recorder(end: str, token: bytes) -> Recorder:
 def note_loss(recorder: Recorder, peer: str, error: TransportError) -> None:
     if not isinstance(error, Closed):
         recorder.note("ended", FAILED, str(error), peer=peer, error=type(error).__name__)
+
+
+def lane_error(peer: str, error: BaseException) -> TransportError:
+    """Why a channel ends when a step on its lane has raised."""
+    if isinstance(error, ProtocolError):
+        return ProtocolError(f"dropped {peer}: {error}")
+    if isinstance(error, OSError | TransportError):
+        return sockets.explained(error, f"lost {peer}")
+    return TransportError(f"a transfer with {peer} failed: {error!r}")
+
+
+def forked() -> RuntimeError:
+    return RuntimeError("this channel belongs to the process that this one was forked from")

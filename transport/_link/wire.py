@@ -47,6 +47,7 @@ class Service(enum.IntEnum):
     EXCHANGE = 6
     QUESTION = 7
     STATE = 8
+    INBOX = 20
 
 
 class _Verdict(enum.IntEnum):
@@ -147,21 +148,25 @@ class Frames:
 
     def feed(self, data: bytes) -> Iterator[bytearray]:
         self._buffer += data
-        while len(self._buffer) >= _LENGTH.size:
-            (size,) = _LENGTH.unpack_from(self._buffer)
-            if size > MAX_FRAME:
-                raise ProtocolError(f"it announced a frame of {size} bytes, past the limit of {MAX_FRAME}")
-            if len(self._buffer) < _HEADER.size:
-                return
-            _, of_length, of_body = _HEADER.unpack_from(self._buffer)
-            _verify(self._buffer[: _LENGTH.size], of_length)
-            if len(self._buffer) < _HEADER.size + size:
-                return
-            body = self._buffer[_HEADER.size : _HEADER.size + size]
-            del self._buffer[: _HEADER.size + size]
-            _verify(body, of_body)
-            if size:
+        while (body := cut(self._buffer)) is not None:
+            if body:
                 yield body
+
+
+def cut(buffer: bytearray) -> bytearray | None:
+    """Take the first frame off the buffer and return its body, or None if it is not whole yet."""
+    if len(buffer) >= _LENGTH.size and (size := _LENGTH.unpack_from(buffer)[0]) > MAX_FRAME:
+        raise ProtocolError(f"it announced a frame of {size} bytes, past the limit of {MAX_FRAME}")
+    if len(buffer) < _HEADER.size:
+        return None
+    size, of_length, of_body = _HEADER.unpack_from(buffer)
+    _verify(buffer[: _LENGTH.size], of_length)
+    if len(buffer) < _HEADER.size + size:
+        return None
+    body = buffer[_HEADER.size : _HEADER.size + size]
+    del buffer[: _HEADER.size + size]
+    _verify(body, of_body)
+    return body
 
 
 def _verify(data: bytearray, checksum: int) -> None:

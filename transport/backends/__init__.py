@@ -8,6 +8,7 @@ from .._runtime import Buffer
 from ._base import Attendance, Backend, Setup
 from ._one_sided import OneSidedBackend
 from ._payload import Chunk, Payload
+from ._pipe import Pipe, SocketPipe
 from ._ranges import Ranges
 from ._rdma import active_rdma_ports
 
@@ -18,7 +19,9 @@ __all__ = [
     "Chunk",
     "OneSidedBackend",
     "Payload",
+    "Pipe",
     "Ranges",
     "Setup",
+    "SocketPipe",
     "active_rdma_ports",
 ]

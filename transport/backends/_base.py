@@ -10,6 +10,7 @@ import torch
 
 from .._runtime import CPU, Buffer
 from ._payload import Payload
+from ._pipe import Pipe
 
 
 class Attendance:
@@ -84,6 +85,8 @@ class Backend(abc.ABC):
     """Whether it can send while its owner is not waiting in a call, as a relay must."""
     rdma: bool = False
     """Set by `open` if this link's bytes travel by RDMA."""
+    inline_bytes: int = 0
+    """A channel sends host payloads up to this size with their header, through `pipe`, and not through `send`."""
     device: torch.device = CPU
     """Where received tensors are made when the receiver names no device."""
     durable_mappings: bool = False
@@ -108,6 +111,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None:
         """Release everything. Called once, last, also when `open` has failed."""
+
+    def pipe(self) -> Pipe | None:
+        """A stream of its own for a channel's headers. Called once at both ends. Without one, they use TCP."""
+        return None
 
     def share(self, buffer: Buffer) -> bytes | None:
         """A handle with which the receiving end can map the buffer, or None if it cannot."""

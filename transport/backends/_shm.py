@@ -20,6 +20,7 @@ from .._runtime import BackendUnavailable, Buffer, PeerLost, map_fd, memfd
 from ._base import Backend, Setup
 from ._payload import Chunk, Payload
 from ._peer_memory import MAX_RANGES, PeerMemory
+from ._ring import Ring
 
 log = logging.getLogger("transport")
 _SLOT = 2 << 20
@@ -35,6 +36,7 @@ class Shm(Backend):
     rank = 40
     same_host = private = True
     durable_mappings = True
+    inline_bytes = _LEAST_OFFER - 1
 
     def __init__(self) -> None:
         self._sock: socket.socket
@@ -60,7 +62,10 @@ class Shm(Backend):
             setup.exchange()
             ring = self.attach(b"")
         self._slots = ring.split(_SLOT)
-        self._together = setup.together
+        self._together, self._sending = setup.together, setup.sending
+
+    def pipe(self) -> Ring:
+        return Ring(self._sock, sending=self._sending)
 
     def _accept(self, setup: Setup) -> None:
         name, secret = secrets.token_bytes(_SECRET), secrets.token_bytes(_SECRET)

@@ -14,16 +14,17 @@ import xxhash
 from .._runtime import CPU, BackendUnavailable, PeerLost, ProtocolError, empty, host_view
 from ._base import Backend, Setup
 from ._payload import Chunk, Payload
+from ._pipe import tune_if_local
 
 _CHUNK = 1 << 20  # small enough to be in the cache still when it is hashed
 _MAX_STREAMS = 64
-_LOCAL_BUFFER = 1 << 20
 _Vectored = Callable[[list[memoryview]], int]
 
 
 class Tcp(Backend):
     rank = 10
     private = True
+    inline_bytes = 4 << 20  # past this, parallel streams gain more than their threads cost
 
     def __init__(self) -> None:
         self._streams: list[_Stream] = []
@@ -96,8 +97,7 @@ class _Stream:
                 sock.sendmsg,
                 lambda rest: sock.recvmsg_into(rest, 0, socket.MSG_WAITALL)[0],
             )
-        if sock.getsockname()[0] == sock.getpeername()[0]:
-            _tune_for_one_host(sock)
+        tune_if_local(sock)
 
     def _room_for(self, chunk: Chunk) -> memoryview:
         if len(self._scratch) < chunk.nbytes:
@@ -132,15 +132,6 @@ class _Stream:
         for view in views:
             state.update(view)
         return state.digest()
-
-
-def _tune_for_one_host(sock: socket.socket) -> None:
-    """With no network between the ends, pacing only costs time, and short queues keep the bytes in the cache."""
-    with contextlib.suppress(OSError, AttributeError):
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
-    with contextlib.suppress(OSError), open("/proc/sys/net/core/wmem_max") as most:
-        if int(most.read()) >= _LOCAL_BUFFER:  # or the kernel would give less than it does unasked
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LOCAL_BUFFER)
 
 
 def _exhaust(views: list[memoryview], call: _Vectored) -> None:

@@ -1,0 +1,197 @@
+"""Messages that move on the caller's thread, and the blocking API."""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import anyio
+import pytest
+import torch
+
+import transport
+from tests.procs import until
+from tests.transport import samples
+from tests.transport.local import MIB, channel, full
+from tests.transport.wires import proxy
+from transport._runtime import IoThread
+
+pytestmark = pytest.mark.anyio
+both_backends = pytest.mark.parametrize("backend", ["shm", "tcp"])
+
+
+@pytest.fixture(params=["asyncio", "trio"])
+def anyio_backend(request):
+    return request.param
+
+
+@contextlib.contextmanager
+def _engine_stopped():
+    engine, stopped, go = IoThread.acquire(), threading.Event(), threading.Event()
+    engine.soon(lambda: (stopped.set(), go.wait()))
+    stopped.wait()
+    try:
+        yield
+    finally:
+        go.set()
+        engine.release()
+
+
+@both_backends
+async def test_they_need_no_other_thread(backend):
+    async with channel(backend=backend) as (sender, receiver):
+        with _engine_stopped():
+            for step in range(100):
+                await sender.send({"w": full(4096, step), "strided": full(8, step)[::2]}, step)
+                message = await receiver.recv({"w": full(4096, 255)} if step % 2 else None, timeout=5)
+                assert message.meta == step
+                samples.assert_same(message.tensors, {"w": full(4096, step), "strided": full(4, step)})
+
+
+@both_backends
+async def test_a_message_cancelled_half_way_at_both_ends_arrives_as_it_was_sent(backend):
+    size = {"shm": 15 * MIB, "tcp": 4 * MIB}[backend]  # more than the lane holds
+    source, target = samples.noise(size, 1), full(size, 0)
+    async with channel(backend=backend) as (sender, receiver):
+        async with anyio.create_task_group() as group:
+            with _engine_stopped():
+                await sender.send({"w": source}, timeout=0)
+                source.zero_()
+                group.start_soon(receiver.recv, {"w": target})
+                await anyio.wait_all_tasks_blocked()
+                group.cancel_scope.cancel()
+        assert target[:100].any()
+        target.zero_()
+        assert torch.equal((await receiver.recv()).tensors["w"], samples.noise(size, 1))
+        assert not target.any()
+
+
+@both_backends
+async def test_they_arrive_while_the_loop_is_blocked_and_concurrent_sends_keep_their_order(backend):
+    sizes = [3 * MIB, 1, 3 * MIB, 17 * MIB, 5, 3 * MIB, 0, 100]
+    async with channel(backend=backend) as (sender, receiver), anyio.create_task_group() as group:
+        started = []
+
+        async def send(size):
+            started.append(size)
+            await sender.send({"w": full(size, len(started))})
+
+        for size in sizes:
+            group.start_soon(send, size)
+        while len(started) < len(sizes):
+            await anyio.lowlevel.checkpoint()
+        until(lambda: receiver.statistics().pending == len(sizes) and not sender.statistics().pending)
+        for number, size in enumerate(started, 1):
+            assert torch.equal((await receiver.recv()).tensors["w"], full(size, number))
+
+
+async def test_calls_that_never_wait_are_cancelled_and_let_other_tasks_run():
+    async def cancel():
+        group.cancel_scope.cancel()
+
+    async with channel() as (sender, receiver):
+        async with anyio.create_task_group() as group:
+            group.start_soon(cancel)
+            for step in range(1000):
+                await sender.send({}, step)
+        sent = sender.statistics().messages
+        assert 0 < sent < 300
+        with anyio.CancelScope() as scope:
+            scope.cancel()
+            await receiver.recv()
+        assert [(await receiver.recv()).meta for _ in range(sent)] == list(range(sent))
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_names_travel_once_until_too_many_other_shapes_have_come_between():
+    seen, name = bytearray(), "a name to look for"
+
+    def watch(_, data):
+        seen.extend(data)
+        return data
+
+    async with (
+        transport.listen() as listener,
+        proxy(listener.address, watch) as front,
+        transport.connect(front, backend="tcp") as sender,
+        await listener.accept() as receiver,
+    ):
+        for sizes, announced in [([1, 2] * 50, 2), (range(3, 103), 102), ([1, 102], 103)]:
+            for size in sizes:
+                await sender.send({name: full(size, size)})
+                assert torch.equal((await receiver.recv()).tensors[name], full(size, size))
+            assert seen.count(name.encode()) == announced
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_tensor_received_in_inference_mode_is_an_ordinary_one():
+    async with channel() as (sender, receiver):
+        with _engine_stopped(), torch.inference_mode():
+            await sender.send({"w": torch.ones(2)})
+            assert not (await receiver.recv()).tensors["w"].is_inference()
+
+
+@contextlib.contextmanager
+def _blocking_channel(**options):
+    with (
+        transport.blocking.listen() as listener,
+        contextlib.ExitStack() as outer,
+        transport.blocking.connect(listener.address, **options) as sender,
+    ):
+        yield sender, outer.enter_context(listener.accept(timeout=10))
+
+
+@both_backends
+def test_blocking_threads_share_both_ends_and_lose_nothing(backend):
+    def size(step):
+        return {7: 3 * MIB, 50: 33 * MIB}.get(step % 100, step)
+
+    def send(thread):
+        for step in range(200):
+            sender.send({"w": full(size(step), thread)}, [thread, step])
+
+    def receive(_):
+        messages = ((receiver.recv(timeout=60)) for _ in range(200))
+        return [(*m.meta, torch.equal(m.tensors["w"], full(size(m.meta[1]), m.meta[0]))) for m in messages]
+
+    with _blocking_channel(backend=backend) as (sender, receiver), ThreadPoolExecutor(4) as pool:
+        assert sender.backend == receiver.backend == backend
+        sending, parts = pool.map(send, range(2)), list(pool.map(receive, range(2)))
+        list(sending)
+    assert sorted(parts[0] + parts[1]) == [(thread, step, True) for thread in range(2) for step in range(200)]
+    for part in parts:
+        assert sorted(part, key=lambda got: got[0]) == sorted(part)
+
+
+def test_blocking_iteration_ends_with_the_sender_and_an_error_does_not_pass_for_an_end():
+    with transport.blocking.listen() as listener:
+        with transport.blocking.connect(listener.address) as sender:
+            sender.send({}, "only")
+        with listener.accept() as receiver:
+            assert [message.meta for message in receiver] == ["only"]
+        with pytest.raises(KeyError), transport.blocking.connect(listener.address):
+            raise KeyError
+        with listener.accept() as receiver, pytest.raises(transport.PeerLost):
+            next(receiver)
+        with pytest.raises(TimeoutError):
+            listener.accept(timeout=0.01)
+
+
+def _interrupt_calls(parent):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with _blocking_channel() as (sender, receiver):
+        for call in (receiver.recv, lambda: sender.send({"w": full(1, 1).expand(64 * MIB)})):
+            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+            start = time.monotonic()
+            with pytest.raises(KeyboardInterrupt):
+                call()
+            assert time.monotonic() - start < 20
+            assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        sender.send({}, "next")
+        return receiver.recv().meta
+
+
+def test_ctrl_c_cancels_a_blocking_call_and_leaves_the_channel_usable(spawn):
+    assert spawn(_interrupt_calls).recv() == "next"

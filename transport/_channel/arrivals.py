@@ -1,0 +1,100 @@
+"""A call to `recv`, and a message on its way into memory."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .._runtime import Copies, Ready, as_tensor, empty, repeats_elements
+from .._runtime.recorder import Event
+from . import lane, protocol
+from .forms import Bundle, Form
+
+Tensors = dict[str, torch.Tensor]
+
+
+class Request:
+    """Made on the caller's thread."""
+
+    __slots__ = ("dense", "into", "key", "on_host", "ready", "used")
+
+    def __init__(self, into: Mapping[str, Any] | None) -> None:
+        self.into: Tensors = {}
+        self.key = None
+        self.dense = self.on_host = True
+        self.ready: Ready | None = None  # until the caller's queued kernels are done with the tensors
+        self.used = False  # a message has gone straight into them
+        if into:
+            bundle = Bundle(into, _writable)
+            self.into, self.key = dict(zip(into, bundle.values, strict=True)), bundle.key
+            self.dense = bundle.addresses is not None
+            self.on_host = self.dense or all(tensor.is_cpu for tensor in bundle.values)
+            self.ready = None if self.on_host else Ready(bundle.values)
+
+    def mismatch(self, form: Form) -> str | None:
+        return None if self.key == form.key else form.mismatch(self.into)
+
+
+def _writable(name: str, value: Any) -> torch.Tensor:
+    if not getattr(getattr(value, "flags", None), "writeable", True):
+        raise ValueError(f"into[{name!r}] is read-only")
+    tensor = as_tensor(name, value)
+    if repeats_elements(tensor):
+        raise ValueError(f"into[{name!r}] has elements that share memory (is it expanded?); pass a copy")
+    return tensor
+
+
+class Arrival:
+    """A message, from its header until `recv` returns it."""
+
+    __slots__ = (
+        "checksum",
+        "cost",
+        "event",
+        "form",
+        "inline",
+        "meta",
+        "missing",
+        "request",
+        "tensors",
+        "views",
+    )
+
+    def __init__(self, begin: protocol.Begin, form: Form, meta: Any, request: Request | None, event: Event):
+        self.form, self.meta, self.cost, self.event = form, meta, form.cost(begin.meta), event
+        self.inline, self.checksum = begin.inline or not form.nbytes, begin.checksum
+        self.request = request  # whose memory the tensors are in
+        self.tensors: Tensors = {}
+        self.views: list[memoryview] = []  # of those, if the payload comes on the lane
+        self.missing: list[memoryview] = []  # the part of those that is still to come
+
+    def allocate(self, device: torch.device) -> None:
+        form, request = self.form, self.request
+        if request and request.key == form.key:
+            self.tensors = request.into
+            return
+        into = request.into if request else {}
+        # Which thread makes them must not show in the tensors.
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
+            self.tensors = {
+                name: into[name] if name in into else empty(shape, dtype, device)
+                for name, dtype, shape in zip(*form.key, strict=True)
+            }
+
+    def expect_on_lane(self, filled: int = 0) -> None:
+        self.views = lane.views_of([tensor.data_ptr() for tensor in self.tensors.values()], self.form.sizes)
+        self.missing = lane.skipped(self.views, filled) if filled else self.views.copy()
+
+    def copy_to(self, into: Tensors) -> Tensors:
+        """The message's tensors, with those of `into` in place of its own."""
+        Copies((target, self.tensors[name]) for name, target in into.items()).run()
+        return self.tensors | into
+
+    def detach(self, device: torch.device) -> None:
+        """Move what has arrived out of a cancelled call's tensors."""
+        if self.request:
+            own = {name: empty(t.shape, t.dtype, device) for name, t in self.request.into.items()}
+            self.tensors, self.request = self.copy_to(own), None
+            if self.missing:
+                self.expect_on_lane(self.form.nbytes - sum(map(len, self.missing)))

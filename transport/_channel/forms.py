@@ -1,0 +1,146 @@
+"""What a message's tensors are: their names, dtypes and shapes, which travel once however often they repeat."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import msgspec
+import torch
+
+from .._runtime import DTYPE_NAMES, DTYPES, ProtocolError, as_tensor, msgpack
+from . import protocol
+
+Key = tuple[tuple[str, ...], tuple[torch.dtype, ...], tuple[tuple[int, ...], ...]]
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+_LARGE = 256 << 10  # forms that weigh more take turns in one slot, which bounds the memory of all the slots
+_dtype, _shape, _is_cpu = map(operator.attrgetter, ("dtype", "shape", "is_cpu"))
+
+
+class Bundle:
+    """A caller's tensors, looked at once. `map` keeps the loops in C: a message may have 10,000 of them."""
+
+    __slots__ = ("addresses", "key", "values")
+
+    def __init__(self, tensors: Mapping[str, Any], check: Callable[[str, Any], torch.Tensor] = as_tensor):
+        self.values: list[torch.Tensor] = list(tensors.values())
+        self.addresses: list[int] | None = None
+        """Set if each tensor is one range of host memory."""
+        try:
+            if (
+                _PLAIN.issuperset(map(type, self.values))
+                and self._look(tensors)
+                and all(self.addresses or ())
+            ):
+                return
+        except RuntimeError:  # `check` says what is wrong with it
+            pass
+        self.values = [check(name, value) for name, value in tensors.items()]
+        self._look(tensors)
+
+    def _look(self, tensors: Mapping[str, Any]) -> bool:
+        values, kind = self.values, torch.Tensor
+        self.key: Key = tuple(tensors), tuple(map(_dtype, values)), tuple(map(_shape, values))
+        dense = (
+            all(map(_is_cpu, values))
+            and all(map(kind.is_contiguous, values))
+            and not any(map(kind.is_neg, values))
+            and not any(map(kind.is_conj, values))
+        )
+        self.addresses = list(map(kind.data_ptr, values)) if dense else None
+        return dense
+
+
+class Form:
+    """The names, dtypes and shapes of one message, and the sizes that follow from them."""
+
+    def __init__(self, key: Key, encoded: bytes) -> None:
+        self.key, self.encoded = key, encoded
+        self.names, self.dtypes, self.shapes = key
+        self.sizes = [math.prod(s) * d.itemsize for d, s in zip(self.dtypes, self.shapes, strict=True)]
+        self.nbytes = sum(self.sizes)
+        self.weight = sum(map(len, self.names)) + 256 * len(self.names)
+        self.slot = 0
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> Self:
+        names, dtypes, shapes = bundle.key
+        if len(names) > protocol.MAX_TENSORS:
+            raise ValueError(
+                f"{len(names)} tensors are past the limit of {protocol.MAX_TENSORS} in one message"
+            )
+        for name, dtype, shape, value in zip(names, dtypes, shapes, bundle.values, strict=True):
+            if type(name) is not str or dtype not in DTYPE_NAMES:
+                as_tensor(name, value)
+            if len(shape) > protocol.MAX_DIMS:
+                raise ValueError(f"{name!r} has {len(shape)} dimensions; the limit is {protocol.MAX_DIMS}")
+        specs = list(zip(names, map(DTYPE_NAMES.get, dtypes), map(tuple, shapes), strict=True))
+        return cls(bundle.key, msgspec.msgpack.encode(specs))
+
+    @classmethod
+    def decode(cls, encoded: bytes) -> Self:
+        """A peer's, checked before anything is allocated for it."""
+        specs = msgpack.from_peer(protocol.specs, encoded)
+        names, dtypes, shapes = zip(*specs, strict=True) if specs else ((), (), ())
+        if len(set(names)) != len(names):
+            raise ProtocolError("it sent two tensors of one name")
+        try:
+            return cls((names, tuple([DTYPES[dtype] for dtype in dtypes]), shapes), b"")
+        except KeyError as error:
+            raise ProtocolError(f"it sent the dtype {error}, which this version of torch lacks") from None
+
+    def cost(self, meta: bytes) -> int:
+        return max(protocol.LEAST_COST, self.nbytes + self.weight + len(meta))
+
+    def mismatch(self, into: Mapping[str, torch.Tensor]) -> str | None:
+        """Why these tensors cannot take their part of the message, if so."""
+        found = 0
+        for name, dtype, shape in zip(*self.key, strict=True):
+            if (target := into.get(name)) is not None:
+                found += 1
+                if target.shape != shape or target.dtype != dtype:
+                    return (
+                        f"into[{name!r}] has dtype {_name(target.dtype)} and shape {tuple(target.shape)}, "
+                        f"but the message has dtype {_name(dtype)} and shape {shape}"
+                    )
+        if found < len(into):
+            stray = min(into.keys() - self.names, key=str)
+            return f"into names {stray!r}, but the message has {list(self.names[:10])}"
+        return None
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class Forms:
+    """The forms that both ends remember, in slots that the sender chooses."""
+
+    def __init__(self) -> None:
+        self._slots: dict[int, Form] = {}
+        self._by_key: dict[Key, Form] = {}
+        self._turn = 0
+
+    def find(self, bundle: Bundle) -> Form:
+        return self._by_key.get(bundle.key) or Form.of(bundle)
+
+    def announce(self, form: Form) -> tuple[int, bytes]:
+        """The slot and the specs for a `Begin` that is sure to be sent."""
+        if self._slots.get(form.slot) is form:
+            return form.slot, b""
+        self._turn = self._turn % (protocol.SLOTS - 1) + 1
+        form.slot = 0 if form.weight > _LARGE else self._turn
+        if old := self._slots.get(form.slot):
+            self._by_key.pop(old.key, None)
+        self._slots[form.slot] = self._by_key[form.key] = form
+        return form.slot, form.encoded
+
+    def learn(self, begin: protocol.Begin) -> Form:
+        if begin.specs:
+            form = Form.decode(begin.specs)
+            if begin.slot and form.weight > _LARGE:
+                raise ProtocolError("it sent more names and shapes than that slot holds")
+            self._slots[begin.slot] = form
+        elif begin.slot not in self._slots:
+            raise ProtocolError("it referred to names and shapes that it had not sent")
+        return self._slots[begin.slot]

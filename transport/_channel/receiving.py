@@ -1,0 +1,382 @@
+"""The state of a channel's receiving end, which the caller's thread and the engine share under a lock.
+
+`recv` reads the lane on the caller's thread. The engine takes the same steps when the sender asks for them
+and the caller is away, and it runs the transfers that come on the backend.
+"""
+
+import os
+import threading
+import time
+from collections import deque
+
+import anyio
+import anyio.lowlevel
+import torch
+
+from .._link import Link, Server, Settings
+from .._runtime import (
+    Closed,
+    EndOfStream,
+    PeerLost,
+    ProtocolError,
+    Ready,
+    Signal,
+    Tasks,
+    TransportError,
+    current,
+    in_thread,
+    msgpack,
+)
+from .._runtime.recorder import Recorder
+from ..backends import Payload, Pipe
+from . import lane, protocol
+from .arrivals import Arrival, Request, Tensors
+from .callers import Caller, Doorbell, Turn, deadline_of, wait_for_pipe
+from .forms import Forms
+from .statistics import forked, lane_error, note_loss
+
+_SMALL_COPY = 512 << 10  # waking a worker takes longer than copying this
+# A caller that has just been here will be back, and can then take a message without a second copy. So the
+# engine leaves the lane to it for a moment, and for a little longer if it keeps coming.
+_MOMENT, _LONGEST_DELAY = 0.005, 0.05
+
+
+class Receiving:
+    """Made, and closed, on the engine."""
+
+    def __init__(
+        self,
+        link: Link,
+        pipe: Pipe,
+        settings: Settings,
+        max_bytes: int,
+        device: torch.device,
+        recorder: Recorder,
+    ) -> None:
+        self.link, self.peer, self.recorder = link, link.control.peer, recorder
+        self._attendance, self._engine, self._pid = settings.attendance, current(), os.getpid()
+        self._max_bytes, self._device = max_bytes, device
+        self._inline_bytes = lane.inline_bytes(link, settings) if device.type == "cpu" else 0
+        self._lock = threading.Lock()
+        self._lane, self._bell, self._forms = lane.LaneReader(pipe), Doorbell(pipe), Forms()
+        self._window = protocol.Window()
+        self._arrivals: deque[Arrival] = deque()
+        self._incoming: Arrival | None = None
+        self._request: Request | None = None
+        self._settled = self._last_cost = 0
+        self._attended = self._asked = 0.0  # when the caller was last here, and when the sender began to wait
+        self._broken = False  # nothing more can be read from the lane
+        self._ending: TransportError | None = None  # the control connection's last word
+        self._error: TransportError | None = None  # the same, once the lane has been emptied
+        self._turn = Turn()
+        self._changed = Signal()
+        self._tasks = Tasks()
+        link.control.post(protocol.Terms(max_bytes, self._inline_bytes, self._window.limit))
+        self._tasks.start(self._listen)
+        self._tasks.start(self._work)
+
+    @classmethod
+    async def open(
+        cls,
+        link: Link,
+        server: Server,
+        settings: Settings,
+        max_bytes: int,
+        device: torch.device | None,
+        recorder: Recorder,
+    ) -> "Receiving":
+        """Takes over a link that `server` has accepted, also if this fails."""
+        pipe = None
+        try:
+            pipe = await lane.accept(link, server)
+            end = cls(link, pipe, settings, max_bytes, device or link.backend.device, recorder)
+        except BaseException:
+            if pipe:
+                pipe.close()
+            await link.aclose()
+            raise
+        server.disown(link.control)
+        return end
+
+    @property
+    def pending(self) -> int:
+        return len(self._arrivals)
+
+    async def recv(self, request: Request, timeout: float | None, caller: Caller) -> Arrival:
+        if self._pid != os.getpid():
+            raise forked()
+        deadline = deadline_of(timeout)
+        await caller.start()
+        if turn := self._turn.request():
+            try:
+                while not turn.done():
+                    await caller.finished(turn, deadline)
+                    if time.monotonic() >= deadline and not turn.done():
+                        raise self._late(timeout)
+            except BaseException:
+                self._turn.withdraw(turn)
+                raise
+        try:
+            await caller.share(self._last_cost)
+            if request.ready:  # first: after a grant, a long queue of kernels would look like a stall
+                self._engine.soon(self._start_when_ready, request, request.ready)
+            if (arrival := await self._next(request, deadline, caller)) is None:
+                raise self._late(timeout)
+            if request.into and arrival.request is not request:
+                arrival.tensors = await self._copy(arrival, request, caller)
+            with self._lock:
+                if self._arrivals:  # or it has been closed meanwhile
+                    self._arrivals.popleft()
+                self._window.consume(arrival.cost)
+                self._last_cost = arrival.cost
+                self._request, self._attended = None, time.monotonic()
+                self._grant()
+            return arrival
+        except BaseException:
+            with self._lock:
+                self._request = None
+            if request.used:
+                await caller.call(self._engine, lambda: self._let_go(request), shield=True)
+            raise
+        finally:
+            self._turn.release()
+
+    def _late(self, timeout: float | None) -> TimeoutError:
+        return TimeoutError(f"no message from {self.peer} (timeout={timeout:g} s)")
+
+    async def _next(self, request: Request, deadline: float, caller: Caller) -> Arrival | None:
+        while True:
+            with self._lock:
+                self._request = request
+                moved = not (self._arrivals or request.ready) and self._step()
+                if self._arrivals and not request.ready:
+                    return self._arrivals[0]
+                if self._error and not self._arrivals:
+                    raise type(self._error)(*self._error.args)
+                self._attended = now = time.monotonic()
+                if moved:
+                    continue
+                if now >= deadline:
+                    return None
+                self._grant()
+                fd = self._bell.news_or_pipe if self._on_lane and not request.ready else self._bell.news
+                self._bell.listen()
+            try:
+                with self._attendance:
+                    await caller.readable(fd, deadline)
+            finally:
+                with self._lock:
+                    self._bell.leave()
+
+    async def _copy(self, arrival: Arrival, request: Request, caller: Caller) -> Tensors:
+        if problem := request.mismatch(arrival.form):
+            raise ValueError(f"{problem}; nothing was written, and the message is still next")
+        if arrival.cost <= _SMALL_COPY and request.on_host and self._device.type == "cpu":
+            return arrival.copy_to(request.into)
+        return await caller.call(self._engine, lambda: in_thread(lambda: arrival.copy_to(request.into)))
+
+    def settle(self, count: int) -> None:
+        """On the engine: tell the sender how many of its messages need no longer be kept."""
+        self._settled = count
+        self._acknowledge()
+
+    # Steps that either thread takes, under the lock.
+
+    @property
+    def _on_lane(self) -> bool:
+        """Whether the lane is what the next step waits for."""
+        return not self._broken and (self._incoming is None or self._incoming.inline)
+
+    def _step(self) -> bool:
+        """Read some of the next message. False if there is nothing to read now."""
+        if not self._on_lane:
+            return False
+        try:
+            if (arrival := self._incoming) is None:
+                if (body := self._lane.frame()) is None:
+                    return False
+                arrival = self._begin(msgpack.from_peer(protocol.begins, body))
+            if not arrival.inline:
+                self._engine.soon(self._changed.notify)
+                return True
+            if arrival.missing and not self._lane.fill(arrival.missing):
+                return False
+            if not arrival.missing:
+                if self._lane.pipe.fallible and arrival.views:
+                    lane.verify(arrival.views, arrival.checksum)
+                self._arrive(arrival)
+            return True
+        except BaseException as error:
+            self._broken = True
+            self._engine.soon(self._give_up, lane_error(self.peer, error))
+            if not isinstance(error, Exception):
+                raise
+            return False
+
+    def _begin(self, begin: protocol.Begin) -> Arrival:
+        form = self._forms.learn(begin)
+        if form.nbytes > (
+            limit := min(self._max_bytes, self._inline_bytes) if begin.inline else self._max_bytes
+        ):
+            raise ProtocolError(f"its message of {form.nbytes} bytes is past the limit of {limit}")
+        self._window.begin(form.cost(begin.meta))
+        meta, request = msgpack.from_peer(protocol.metas, begin.meta), self._request
+        if self._arrivals or not request or not request.into or request.ready or request.mismatch(form):
+            request = None
+        elif request.dense or not begin.inline:
+            request.used = True
+        else:
+            request = None
+        event = self.recorder.begin(
+            "receive", peer=self.peer, backend=self.link.name, tensors=len(form.names)
+        )
+        self._incoming = arrival = Arrival(begin, form, meta, request, event)
+        if arrival.inline:
+            arrival.allocate(self._device)
+            arrival.expect_on_lane()
+        return arrival
+
+    def _arrive(self, arrival: Arrival) -> None:
+        arrival.event.bytes = arrival.form.nbytes
+        self.recorder.end(arrival.event)
+        self._arrivals.append(arrival)
+        self._incoming = None
+        self._window.arrived += 1
+        if arrival.request:
+            self._attended = time.monotonic()
+
+    def _grant(self) -> None:
+        if self._window.grant(waiting=self._request is not None and not self._request.ready):
+            self._engine.soon(self._acknowledge)
+
+    # The rest runs on the engine.
+
+    def _acknowledge(self) -> None:
+        self.link.control.post(protocol.Ack(self._window.arrived, self._window.limit, self._settled))
+
+    def _start_when_ready(self, request: Request, ready: Ready) -> None:
+        async def wait() -> None:
+            try:
+                await in_thread(ready.wait)
+            finally:
+                with self._lock:
+                    request.ready = None
+                    self._grant()
+                    self._bell.ring()
+
+        self._tasks.start(wait)
+
+    def _give_up(self, error: TransportError) -> None:
+        async def later() -> None:
+            await anyio.sleep(self.link.control.lease)  # the lane's end may have overtaken a `Bye`
+            self.link.control.fail(error)
+
+        if not isinstance(error, PeerLost):
+            self._ending = error
+            self.link.control.fail(error)
+        elif not self._ending:
+            self._tasks.start(later)
+        self._changed.notify()
+
+    async def _let_go(self, request: Request) -> None:
+        """Stop using a cancelled call's tensors, keeping its message for the next call if it can be finished."""
+
+        def free() -> bool:
+            return self._incoming is None or self._incoming.request is not request
+
+        with self._lock:
+            if (incoming := self._incoming) and incoming.inline and not free():
+                incoming.detach(self._device)
+        with anyio.move_on_after(protocol.GRACE):
+            await self._changed.until(free)
+        if not free():
+            self.link.interrupt()
+            await self._changed.until(free)
+        if self._arrivals and (arrival := self._arrivals[0]).request is request:
+            await in_thread(lambda: arrival.detach(self._device))
+
+    async def _listen(self) -> None:
+        try:
+            while isinstance(want := await self.link.control.receive(protocol.from_sender), protocol.Want):
+                with self._lock:
+                    if self._window.arrived >= self._window.wanted.count:
+                        self._asked = time.monotonic()
+                    self._window.wanted = want
+                    self._grant()
+                self._changed.notify()
+            self._ending = self._ending or EndOfStream(f"{self.peer} has closed the channel")
+        except TransportError as error:
+            self._ending = self._ending or error
+        self._changed.notify()
+
+    async def _work(self) -> None:
+        patience, seen, since = 2 * self.link.control.lease, -1, 0.0
+        while True:
+            incoming, now = self._incoming, time.monotonic()
+            if incoming and not incoming.inline and not self._broken:
+                await self._transfer(incoming)
+            elif self._ending:
+                if not self._work_a_step():
+                    return self._end(self._ending)
+            elif self._broken or self._window.arrived >= self._window.wanted.count:
+                seen = -1
+                await self._changed.wait()
+            elif (delay := min(self._attended + _MOMENT, self._asked + _LONGEST_DELAY) - now) > 0:
+                await self._changed.wait(delay)
+            elif self._work_a_step() or seen != self._lane.moved:
+                seen, since = self._lane.moved, now
+                await anyio.lowlevel.checkpoint()
+            elif now - since > patience:
+                self._ending = PeerLost(f"lost {self.peer}: a data stream moved nothing for twice the lease")
+                self.link.control.fail(self._ending)
+            else:
+                await wait_for_pipe(self._lane.pipe, _MOMENT)
+
+    def _work_a_step(self) -> bool:
+        with self._lock:
+            seen = self._lane.moved
+            moved = self._step()
+            if moved or self._broken or seen != self._lane.moved:
+                self._grant()
+                self._bell.ring()
+            return moved
+
+    async def _transfer(self, arrival: Arrival) -> None:
+        def fill() -> None:
+            arrival.allocate(self._device)
+            self.link.backend.recv(Payload(list(arrival.tensors.values())))
+
+        try:
+            await self.link.run(fill)
+        except TransportError as error:
+            self._broken, self._ending = True, error
+            return
+        with self._lock:
+            self._arrive(arrival)
+            self._grant()
+            self._bell.ring()
+        self._changed.notify()
+
+    def _end(self, error: TransportError) -> None:
+        if not (self._error or isinstance(error, EndOfStream)):
+            note_loss(self.recorder, self.peer, error)
+        with self._lock:
+            if self._incoming:
+                self.recorder.end(self._incoming.event, error)
+            self._error, self._broken, self._incoming = error, True, None
+            self._bell.ring()
+        self._changed.notify()
+
+    async def aclose(self) -> None:
+        self._acknowledge()
+        self.link.control.post(protocol.Bye())
+        self._ending = closed = Closed("this receiver is closed")
+        with self._lock:
+            self._broken = True
+        await self.link.aclose()
+        await self._tasks.stop()
+        self._end(closed)
+        with self._lock:
+            self._arrivals.clear()
+            self._bell.close()
+            self._lane.pipe.close()

@@ -1,0 +1,332 @@
+"""The state of a channel's sending end, which the caller's thread and the engine share under a lock.
+
+A message that fits the credit and the lane is written on the caller's thread. Whatever has to wait its turn,
+or goes to the backend, is left to the engine, so that it moves on while the caller's loop is blocked.
+"""
+
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import anyio
+import anyio.lowlevel
+import msgspec
+import torch
+
+from .._link import Link, Settings, wire
+from .._runtime import (
+    CPU,
+    Closed,
+    Copies,
+    Lock,
+    PeerLost,
+    Ready,
+    Signal,
+    Tasks,
+    TransportError,
+    current,
+    in_thread,
+    within,
+)
+from .._runtime.recorder import Recorder
+from ..backends import Payload, Pipe
+from . import lane, protocol
+from .callers import Caller, Doorbell, deadline_of, wait_for_pipe
+from .forms import Bundle, Form, Forms
+from .statistics import forked, lane_error, note_loss
+
+_TICK = 0.01  # seconds without movement on the lane after which the engine steps in
+_IDLE_TICKS = 10  # after so many, it stops looking until the next message
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class Outgoing:
+    """One message, checked and ready to be sent."""
+
+    __slots__ = ("checksum", "cost", "form", "meta", "number", "ready", "tensors", "views")
+
+    def __init__(self, form: Form, tensors: list[torch.Tensor], meta: bytes) -> None:
+        self.form, self.tensors, self.meta, self.cost = form, tensors, meta, form.cost(meta)
+        self.views: list[memoryview] | None = None  # set if the payload goes on the lane
+        self.ready: Ready | None = None
+        self.checksum = 0
+        self.number = 0  # from 1, once there is no taking it back
+
+
+def encode_meta(meta: Any) -> bytes:
+    if meta is None:
+        return b"\x80"
+    try:
+        encoded = _encode(meta)
+        protocol.metas.decode(encoded)  # what cannot be read back must fail here, not end the channel
+    except (TypeError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
+        raise TypeError(f"meta must be plain data that MessagePack can hold: {error}") from None
+    return encoded
+
+
+def check_frame(form: Form, meta: bytes) -> None:
+    if (size := len(form.encoded) + len(meta) + 32) > wire.MAX_FRAME:
+        raise ValueError(f"names, shapes and metadata take {size} bytes, past the limit of {wire.MAX_FRAME}")
+
+
+class Sending:
+    """Made, and closed, on the engine."""
+
+    def __init__(
+        self, link: Link, pipe: Pipe, terms: protocol.Terms, settings: Settings, recorder: Recorder
+    ) -> None:
+        self.link, self.peer, self.recorder = link, link.control.peer, recorder
+        self.sent = self.acknowledged = self.settled = 0
+        self.error: TransportError | None = None
+        self.on_news: Callable[[], None] = lambda: None  # on the engine, after each `Ack` and at the end
+        self._attendance, self._engine, self._pid = settings.attendance, current(), os.getpid()
+        self._max_bytes, self._limit = terms.max_message_bytes, terms.limit
+        self._inline_bytes = min(terms.inline_bytes, lane.inline_bytes(link, settings))
+        self._lock = threading.Lock()
+        self._lane, self._bell, self._forms = lane.LaneWriter(pipe), Doorbell(pipe), Forms()
+        self._spent = self._asked = 0
+        self._calls = 0  # that are under way. A new one must not overtake them
+        self._closed = self._watching = self._pushing = self._broken = False
+        self._turn = Lock()
+        self._changed, self._woken = Signal(), Signal()
+        self._tasks = Tasks()
+        self._tasks.start(self._listen)
+        self._tasks.start(self._watch)
+
+    @classmethod
+    async def open(cls, link: Link, address: str, settings: Settings, recorder: Recorder) -> "Sending":
+        pipe = await lane.dial(link, address, settings)
+        try:
+            return cls(link, pipe, await link.control.receive(protocol.terms), settings, recorder)
+        except BaseException:
+            pipe.close()
+            raise
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise Closed("this sender is closed")
+        if self._pid != os.getpid():
+            raise forked()
+
+    def prepare(self, tensors: Mapping[str, Any], meta: bytes) -> Outgoing:
+        """On the thread whose CUDA streams the message must follow."""
+        bundle = Bundle(tensors)
+        form, addresses = self._forms.find(bundle), bundle.addresses
+        if form.nbytes > self._max_bytes:
+            raise ValueError(
+                f"{form.nbytes} bytes are past the limit of {self._max_bytes} that "
+                f"{self.peer} has set; split the message or raise max_message_bytes= there"
+            )
+        check_frame(form, meta)
+        message = Outgoing(form, bundle.values, meta)
+        if not form.nbytes:
+            message.views = []
+        elif addresses is None and not all(tensor.is_cpu for tensor in bundle.values):
+            message.ready = Ready(bundle.values)
+        elif form.nbytes <= self._inline_bytes:
+            if addresses is None:
+                message.tensors = [torch.empty(t.shape, dtype=t.dtype, device=CPU) for t in bundle.values]
+                Copies(zip(message.tensors, bundle.values, strict=True)).run()
+                addresses = [tensor.data_ptr() for tensor in message.tensors]
+            message.views = lane.views_of(addresses, form.sizes)
+            if self._lane.pipe.fallible:
+                message.checksum = lane.checksum(message.views)
+        return message
+
+    async def send(self, message: Outgoing, timeout: float | None, caller: Caller) -> None:
+        with self._lock:
+            if self._offer(message) and not (self._lane.unsent or self._broken):
+                return
+            self._calls += 1
+        try:
+            if message.number:
+                await self._finish(message, deadline_of(timeout), caller)
+            else:
+                with self._attendance:
+                    await caller.call(
+                        self._engine, lambda: within(timeout, lambda: self.send_in_turn(message), self._late)
+                    )
+        except TimeoutError:
+            if not message.number or message.views is None:
+                raise
+        finally:
+            with self._lock:
+                self._calls -= 1
+                if message.number == self.sent and message.views:
+                    self._lane.detach()
+
+    def offer(self, message: Outgoing) -> bool:
+        """Send now, from any thread, or not at all. The tensors must stay as they are until it is acknowledged."""
+        with self._lock:
+            return self._offer(message)
+
+    def _offer(self, message: Outgoing) -> bool:
+        if self._calls or message.views is None or not self._has_room(message) or self.error or self._broken:
+            return False
+        self._commit(message)
+        return True
+
+    def _has_room(self, message: Outgoing) -> bool:
+        return not self._lane.unsent and self._spent + message.cost <= self._limit
+
+    def _late(self) -> str:
+        return f"{self.peer} has not taken the message"
+
+    def _commit(self, message: Outgoing) -> None:
+        try:
+            inline = message.views is not None
+            begin = protocol.Begin(
+                *self._forms.announce(message.form), message.meta, inline, message.checksum
+            )
+            self._spent += message.cost
+            self.sent = message.number = self.sent + 1
+            self._lane.unsent = [wire.frame(begin), *(message.views or ())]
+        except BaseException as error:
+            self._break(error)
+            raise
+        self._push()
+        if not self._watching:
+            self._watching = True
+            self._engine.soon(self._woken.notify)
+
+    def _push(self) -> int:
+        try:
+            return self._lane.push() if self._lane.unsent and not self._broken else 0
+        except BaseException as error:
+            self._break(error)
+            if not isinstance(error, OSError | TransportError):
+                raise
+            return 0
+
+    def _break(self, error: BaseException) -> None:
+        self._broken = True
+        self._engine.soon(self._give_up, lane_error(self.peer, error))
+
+    def _give_up(self, error: TransportError) -> None:
+        async def soon() -> None:
+            await anyio.sleep(protocol.GRACE)  # the control connection may know a better reason
+            self.link.control.fail(error)
+
+        if not self.error:
+            self._tasks.start(soon)
+
+    async def _finish(self, message: Outgoing, deadline: float, caller: Caller) -> None:
+        """Write the rest of a message as the receiver makes room. At the deadline a copy takes its place."""
+        while True:
+            with self._lock:
+                if self.sent > message.number or not (self._lane.unsent or self._broken):
+                    return
+                self._check()
+                if self._push():
+                    continue
+                if time.monotonic() >= deadline:
+                    return
+                fd = self._bell.news if self._broken else self._bell.news_or_pipe
+                self._bell.listen()
+            try:
+                await caller.readable(fd, deadline)
+            finally:
+                with self._lock:
+                    self._bell.leave()
+
+    async def send_in_turn(self, message: Outgoing) -> None:
+        """On the engine."""
+        async with self._turn:
+            if message.ready:  # first: once the peer expects bytes, queued kernels would look like a stall
+                await in_thread(message.ready.wait)
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            if not self._has_room(message):
+                self._urge(message.cost)
+            await self._changed.until(lambda: self.error or (self._has_room(message) and not self._broken))
+            with self._lock:
+                self._check()
+                self._commit(message)
+            if message.views is not None:
+                if self._lane.unsent:
+                    self._urge()
+                    await self._changed.until(lambda: self.error or not self._lane.unsent)
+                if self._lane.unsent:
+                    self._check()
+                return
+            self._urge()
+            try:
+                await self.link.run(lambda: self.link.backend.send(Payload(message.tensors)), protocol.GRACE)
+            except TransportError:
+                await self._changed.until(lambda: self.error)
+                if self.acknowledged < self.sent:  # or else the receiver took it and left at once
+                    raise
+
+    async def flush(self) -> None:
+        """On the engine."""
+        target = self.sent
+        self._urge()
+        await self._changed.until(lambda: self.error or self.acknowledged >= target)
+        if self.acknowledged < target:
+            self._check()
+
+    def _check(self) -> None:
+        if self.error:
+            raise type(self.error)(*self.error.args)
+
+    def _urge(self, cost: int = 0) -> None:
+        """Have both engines move what has been sent, in case either caller is busy with something else."""
+        if self.error:
+            return
+        if (sent := self.sent) > max(self._asked, self.acknowledged) or cost:
+            self._asked = sent
+            self.link.control.post(protocol.Want(sent, cost))
+        if self._lane.unsent and not self._pushing:
+            self._pushing = True
+            self._tasks.start(self._push_the_rest)
+
+    async def _push_the_rest(self) -> None:
+        number = self.sent
+        while self._lane.unsent and self.sent == number and not self._broken:
+            with self._lock:
+                moved = self._push()
+                self._bell.ring()
+            await (anyio.lowlevel.checkpoint() if moved else wait_for_pipe(self._lane.pipe, _TICK))
+        self._pushing = False
+        self._changed.notify()
+
+    async def _watch(self) -> None:
+        seen = idle = 0
+        while True:
+            await self._woken.wait(_TICK if self._watching else math.inf)
+            with self._lock:
+                idle, seen = idle + 1 if seen == self._lane.moved else 0, self._lane.moved
+                self._watching = idle < _IDLE_TICKS or bool(self._lane.unsent)
+            if idle:
+                self._urge()
+
+    async def _listen(self) -> None:
+        control = self.link.control
+        try:
+            while isinstance(ack := await control.receive(protocol.from_receiver), protocol.Ack):
+                self.acknowledged, self._limit, self.settled = ack.count, ack.limit, ack.settled
+                self._changed.notify()
+                self.on_news()
+            error: TransportError = PeerLost(f"{self.peer} has closed its end")
+            control.fail(error)
+        except TransportError as lost:
+            error = lost
+            note_loss(self.recorder, self.peer, lost)
+        with self._lock:
+            self.error, self._broken = error, self._broken or bool(self._lane.unsent)
+            self._bell.ring()
+        self._tasks.cancel()
+        self._changed.notify()
+        self.on_news()
+
+    async def aclose(self, *, clean: bool) -> None:
+        self._closed = True
+        if clean:
+            self.link.control.post(protocol.Bye())
+        await self.link.aclose()
+        await self._tasks.join()
+        with self._lock:
+            self._bell.close()
+            self._lane.pipe.close()
