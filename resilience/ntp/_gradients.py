@@ -108,7 +108,11 @@ class _Bucket:
 
 
 class GradientSync:
-    """For one epoch. Every group sees its buckets in order, and no hook ever waits for another rank."""
+    """For one epoch. Every group sees its buckets in order, and no hook ever waits for another rank.
+
+    NCCL also needs all ranks of a replica to launch on their four groups in one order. So a bucket starts
+    during the backward pass only where every rank has a part of each of its tensors, and thus the same hooks.
+    """
 
     def __init__(
         self,
@@ -126,6 +130,13 @@ class GradientSync:
             _Bucket(_routes.route(bucket, seat, sync_degree), [parameters[g.name] for g in bucket])
             for bucket in _routes.buckets(gradients, seat.full_degree, bucket_bytes)
         ]
+        seats = [seat._replace(rank=rank) for rank in range(seat.degree)]
+        uneven = (
+            number
+            for number, bucket in enumerate(self._buckets)
+            if not all(g.cut is None or g.cut.held(other) for g in bucket.route.gradients for other in seats)
+        )
+        self._overlapped = next(uneven, len(self._buckets))  # the buckets from here on wait for the end
         device = groups.model.device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._stages: list[Iterator[tuple[Pending | None, int]]] = []
@@ -170,7 +181,7 @@ class GradientSync:
 
     def _advance(self) -> None:
         limit = len(STAGES)
-        for number in range(self._first, len(self._buckets)):
+        for number in range(self._first, self._overlapped):
             bucket = self._buckets[number]
             while bucket.begun < limit and not (
                 bucket.awaited or (bucket.pending and bucket.pending.would_block())
