@@ -6,6 +6,8 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import cuda
@@ -27,6 +29,13 @@ def gpu(device: torch.device) -> int | None:
 def uuids() -> list[str]:
     """By index. An index means nothing to another process, which may see other GPUs or another order."""
     return [str(cuda.get_device_properties(index).uuid) for index in range(cuda.device_count())]
+
+
+def sysfs_path(index: int) -> Path:
+    gpu: Any = cuda.get_device_properties(index)
+    return Path(
+        f"/sys/bus/pci/devices/{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+    )
 
 
 def reaches(index: int, other: int) -> bool:

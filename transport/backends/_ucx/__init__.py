@@ -15,21 +15,24 @@ from collections.abc import Iterator, Sequence
 import msgspec
 import torch
 
-from ..._runtime import CPU, BackendUnavailable, PeerLost, ProtocolError, empty, msgpack
+from ..._runtime import CPU, BackendUnavailable, Buffer, PeerLost, ProtocolError, msgpack
+from ..._runtime.cuda import streams
+from .. import _gpu, _rdma
 from .._base import Backend, Setup
 from .._payload import Chunk, Payload
 from . import library
+from .context import context_for, devices_near
 from .endpoints import Range
 from .worker import Worker
 
-_HOST_CHUNK = 4 << 20
-_CUDA_CHUNK = 16 << 20
+_COPIED_CHUNK = 4 << 20  # stays in the cache, where the processor moves the bytes
+_RDMA_CHUNK = 32 << 20
 _WINDOW = 4  # chunks in flight, so that packing one overlaps sending the others
 _SMALL = 128 << 10  # a message costs about as much as copying this
 
 
 class _Terms(msgspec.Struct):
-    cuda: bool
+    chunk: int
     segments: dict[str, str]
 
 
@@ -45,33 +48,41 @@ class Ucx(Backend):
         self._busy = threading.Lock()  # only the interpreter's exit contends for it
         self._pid = os.getpid()
         self._aborted = False
-        self._slots: dict[int, torch.Tensor] = {}
+        self._slots: dict[int, Buffer] = {}
+        self._gpu: int | None = None
 
     def open(self, setup: Setup) -> None:
         if not setup.named:
             library.check_rdma_is_likely(setup.local_host)
         library.check_installed()
         users = library.user_settings()
-        ours = _Terms(setup.device.type == "cuda", library.segment_sizes(users))
+        self.device, self._gpu = setup.device, streams.gpu(setup.device)
+        if self._gpu is not None:
+            chunk = (_gpu.chunk_mib(self._gpu) << 20) // 2  # it has twice the slots of the other GPU backends
+        else:
+            chunk = _RDMA_CHUNK if _rdma.active_rdma_ports() else _COPIED_CHUNK
+        ours = _Terms(chunk, library.segment_sizes(users))
         theirs = msgpack.from_peer(_terms, setup.exchange(msgspec.msgpack.encode(ours)))
         options = library.options(users, theirs.segments, setup.local_host)
-        self._chunk = _CUDA_CHUNK if ours.cuda and theirs.cuda else _HOST_CHUNK
+        if self._gpu is not None and "NET_DEVICES" not in options and "UCX_NET_DEVICES" not in users:
+            near = devices_near(streams.sysfs_path(self._gpu), setup.local_host)
+            options |= {"NET_DEVICES": near} if near else {}
+        self._chunk = min(ours.chunk, theirs.chunk)
         ucx = library.load()
-        self.device = setup.device
         self._side = setup.stream()
         atexit.register(self._at_exit)
-        with self._busy:
-            self._bind_device()
+        with self._busy, self._on_device():
             try:
-                self._worker = Worker(ucx, options, self._side, setup)
+                context = context_for(ucx, options, users, self.device)
+                self._worker = Worker(ucx, context, self._side, setup)
             except ucx.UCXError as error:
                 raise BackendUnavailable(
                     f"UCX does not start ({error}); check its settings: {users}"
                 ) from None
             if not setup.named:
-                library.check_rdma(self._worker.info)
+                library.check_rdma(context.info)
                 self.rdma = True
-            self._reach = self.device if self._worker.cuda else CPU  # what UCX can address besides the host
+            self._reach = self.device if context.cuda else CPU  # what UCX can address besides the host
             if setup.sending:
                 self._worker.connect()
             else:
@@ -80,12 +91,12 @@ class Ucx(Backend):
     def send(self, payload: Payload) -> None:
         with self._transfer() as worker:
             ends: deque[int] = deque()
-            for index, chunk in enumerate(payload.chunks(self._chunk)):
+            for index, chunk in enumerate(payload.chunks(max(self._chunk, payload.grain))):
                 if len(ends) == _WINDOW:
                     worker.finish(ends.popleft())
                 ranges = self._ranges(chunk)
                 if not ranges or len(ranges) > 1 + chunk.nbytes // _SMALL:
-                    chunk.pack(slot := self._slot(index))
+                    chunk.pack(slot := self._slot(index, chunk))
                     ranges = [_bytes(slot)[: chunk.nbytes]]
                 for memory in ranges:
                     worker.send(memory)
@@ -102,12 +113,12 @@ class Ucx(Backend):
                     chunk.unpack(slot)
                 chunk.done = True
 
-            for index, chunk in enumerate(payload.chunks(self._chunk)):
+            for index, chunk in enumerate(payload.chunks(max(self._chunk, payload.grain))):
                 while len(flying) == _WINDOW or (flying and not worker.offered(worker.posted)):
                     land()
                 lengths, slot = _lengths(worker, chunk), None
                 if (targets := _cut(self._ranges(chunk), lengths)) is None:
-                    slot = self._slot(index)
+                    slot = self._slot(index, chunk)
                     targets = _cut([_bytes(slot)], lengths) or []
                 for memory in targets:
                     worker.recv(memory)
@@ -139,7 +150,8 @@ class Ucx(Backend):
         self.abort()
         if worker := self._worker:
             self._worker = None
-            worker.close()
+            with self._on_device():
+                worker.close()
         self._slots.clear()
 
     @contextlib.contextmanager
@@ -148,18 +160,16 @@ class Ucx(Backend):
             if self._aborted or not self._worker:
                 raise PeerLost("its connection closed")
             try:
-                self._bind_device()
-                yield self._worker
-                self._worker.settle()
+                with self._on_device():
+                    yield self._worker
+                    self._worker.settle()
             except BaseException:
                 self._stop()
                 raise
 
-    def _bind_device(self) -> None:
-        """UCX uses the thread's current CUDA context, and a pool thread may have none yet."""
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-            torch.cuda.current_stream().query()
+    def _on_device(self) -> contextlib.AbstractContextManager[None]:
+        """UCX uses the thread's current CUDA context and capture mode."""
+        return contextlib.nullcontext() if self._gpu is None else streams.on(self._gpu)
 
     def _ranges(self, chunk: Chunk) -> Sequence[Range]:
         """The chunk's own memory, or nothing if it must be packed."""
@@ -168,10 +178,12 @@ class Ucx(Backend):
         flat = chunk.flat()
         return [_bytes(flat)] if flat is not None and flat.device == self._reach else []
 
-    def _slot(self, index: int) -> torch.Tensor:
-        if (index := index % _WINDOW) not in self._slots:
-            self._slots[index] = empty((self._chunk,), torch.uint8, self._reach)
-        return self._slots[index]
+    def _slot(self, index: int, chunk: Chunk) -> torch.Tensor:
+        slot = self._slots.get(index % _WINDOW)
+        if slot is None or len(slot.tensor) < chunk.nbytes:
+            size = _gpu.slot_size(chunk.nbytes, max(self._chunk, chunk.nbytes))
+            slot = self._slots[index % _WINDOW] = Buffer(size, self._reach, pinned=self._gpu is not None)
+        return slot.tensor
 
 
 def _bytes(tensor: torch.Tensor) -> Range:

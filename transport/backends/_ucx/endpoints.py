@@ -65,6 +65,7 @@ class EndpointParams(ctypes.Structure):
 def ucp() -> ctypes.CDLL:
     ucp = ctypes.CDLL("libucp.so.0")  # the one that ucxx has loaded
     for name, (result, *arguments) in {
+        "ucp_context_query": (c_int8, c_void_p, c_void_p),
         "ucp_listener_create": (c_int8, c_void_p, c_void_p, c_void_p),
         "ucp_listener_query": (c_int8, c_void_p, c_void_p),
         "ucp_ep_query": (c_int8, c_void_p, c_void_p),

@@ -1,6 +1,5 @@
 """One link's UCX worker: numbered messages, waiting without spinning, and a stop that is safe."""
 
-import contextlib
 import ctypes
 import secrets
 import select
@@ -13,6 +12,7 @@ import msgspec
 
 from ..._runtime import BackendUnavailable, PeerLost, msgpack
 from .._base import Setup
+from .context import Context
 from .endpoints import Endpoint, Range, Request, receive
 from .listener import Listener
 
@@ -34,17 +34,16 @@ _invitations = msgspec.msgpack.Decoder(_Invitation)
 class Worker:
     """Used by one thread at a time, and UCX runs only while that thread waits here.
 
-    Each has its own context, since ucxx's contexts are not made to be shared between threads.
+    The context's lock is held for each call into UCX, and never while waiting for the peer.
     `side` is a TCP connection to the peer: its closing ends every wait.
     """
 
-    def __init__(self, ucx: Any, options: dict[str, str], side: socket.socket, setup: Setup) -> None:
+    def __init__(self, ucx: Any, context: Context, side: socket.socket, setup: Setup) -> None:
         self._ucx, self._side, self._setup = ucx, side, setup
-        context = ucx.UCXContext(options, (ucx.Feature.TAG, ucx.Feature.STREAM, ucx.Feature.WAKEUP))
-        self.info: str = context.info
-        self.cuda: bool = context.cuda_support
-        self._worker = ucx.UCXWorker(context)
-        self._worker.init_blocking_progress_mode()
+        self._context, self._lock = context, context.lock
+        with self._lock:
+            self._worker = ucx.UCXWorker(context.native)
+            self._worker.init_blocking_progress_mode()
         self._poll = select.poll()
         self._poll.register(self._worker.epoll_file_descriptor, select.POLLIN)
         side.setblocking(False)
@@ -57,16 +56,22 @@ class Worker:
 
     def accept(self) -> None:
         host, secret = self._setup.local_host, secrets.token_bytes(_SECRET)
-        with contextlib.closing(Listener(self._worker, host, secret)) as listener:
+        with self._lock:
+            listener = Listener(self._worker, host, secret)
+        try:
             self._setup.exchange(msgspec.msgpack.encode(_Invitation(host, listener.port, secret)))
             self._endpoint = self._wait(listener.admitted)
+        finally:
+            with self._lock:
+                listener.close()
         self._begin(secret)
 
     def connect(self) -> None:
         invitation = msgpack.from_peer(_invitations, self._setup.exchange())
         try:
-            self._endpoint = Endpoint.connect(self._worker.handle, invitation.host, invitation.port)
-            self._add(self._endpoint.say(invitation.secret))
+            with self._lock:
+                self._endpoint = Endpoint.connect(self._worker.handle, invitation.host, invitation.port)
+                self._add(self._endpoint.say(invitation.secret))
             self._begin(invitation.secret)
         except PeerLost as error:
             if self._setup.aborted.is_set():
@@ -83,11 +88,13 @@ class Worker:
 
     def send(self, memory: Range) -> None:
         assert self._endpoint
-        self._add(self._endpoint.send(memory, self._tag(self.posted)))
+        with self._lock:
+            self._add(self._endpoint.send(memory, self._tag(self.posted)))
 
     def recv(self, memory: Range) -> None:
         """Only for a message that has been offered: closing the endpoint would not end any other receive."""
-        self._add(receive(self._worker.handle, memory, self._tag(self.posted)))
+        with self._lock:
+            self._add(receive(self._worker.handle, memory, self._tag(self.posted)))
 
     def _add(self, request: Request) -> None:
         self._pending[self.posted] = request
@@ -98,7 +105,8 @@ class Worker:
 
     def offered(self, number: int) -> Any:
         """A true value with the message's `length`, if the peer has offered it."""
-        return self._worker.tag_probe(self._ucx.UCXXTag(self._tag(number)))
+        with self._lock:
+            return self._worker.tag_probe(self._ucx.UCXXTag(self._tag(number)))
 
     def length(self, number: int) -> int:
         """Wait for the peer to offer a message."""
@@ -127,16 +135,20 @@ class Worker:
     def _wait(self, result: Callable[[], T | None]) -> T:
         started = active = time.monotonic()
         closed = False
-        while not (value := result()):
-            self._worker.progress()
-            if value := result():
-                break
+        while True:
+            with self._lock:
+                if value := result():
+                    return value
+                self._worker.progress()
+                if value := result():
+                    return value
+                armed = self._worker.arm()
             now = time.monotonic()
             if closed or self._setup.aborted.is_set():
                 raise PeerLost("its connection closed")
             if now - active > 2 * self._setup.lease:  # twice, so that the control connection speaks first
                 raise PeerLost("UCX moved nothing for twice the lease")
-            if self._worker.arm():
+            if armed:
                 events = self._poll.poll(100)
                 active = time.monotonic() if events else active
             else:  # events came meanwhile, or the peer's shared-memory queue is full, which has no event
@@ -146,25 +158,28 @@ class Worker:
                     _yield_core()  # the peer may be waiting for it
                 events = self._poll.poll(0)
             closed = any(mask & ~select.POLLIN for _, mask in events)
-        return value
 
     def close(self) -> None:
         """Afterwards UCX touches no memory that it was given. Cancelling a request would not achieve that."""
         if self._endpoint:
-            self._endpoint.close()
+            with self._lock:
+                self._endpoint.close()
         # A device may still be writing, so receives get time to end. Sends behind a full shared-memory queue
         # and halves of eager messages never do; they move only in `progress`, and go with the worker.
         deadline = time.monotonic() + (0.05 if self._setup.sending else 2.0)
-        anything = self._ucx.UCXXTag(0), self._ucx.UCXXTagMask(0)
-        while True:
+        while not self._drained() and time.monotonic() < deadline:
+            time.sleep(0.001)
+        with self._lock:
+            for request in self._pending.values():
+                request.release()
+            self._endpoint = self._worker = None  # the last reference: this destroys the worker
+        self._pending.clear()
+        del self._context  # an error's traceback may keep this object, which must not keep the devices open
+
+    def _drained(self) -> bool:
+        with self._lock:
             self._worker.progress()
             # ucxx would allocate for each unread message and wait for it, whatever its size and sender.
-            while self._worker.tag_probe(*anything):
+            while self._worker.tag_probe(self._ucx.UCXXTag(0), self._ucx.UCXXTagMask(0)):
                 self._add(receive(self._worker.handle, memoryview(bytearray(1)), 0, mask=0))
-            if all(request.ended() for request in self._pending.values()) or time.monotonic() > deadline:
-                break
-            time.sleep(0.001)
-        for request in self._pending.values():
-            request.release()
-        self._endpoint = self._worker = None  # the last reference: this destroys the worker and its context
-        self._pending.clear()
+            return all(request.ended() for request in self._pending.values())
