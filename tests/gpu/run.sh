@@ -4,7 +4,7 @@
 set -u
 cd "$(dirname "$0")/../.."
 python=${PYTHON:-python3}
-export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
+export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1 TESTS_ON_GPU=1
 
 "$python" - <<'CHECK' || exit 1
 import importlib.util
@@ -31,17 +31,21 @@ CHECK
 failed=()
 step() { # seconds, name, arguments for Python
     echo "== $2"
-    timeout --kill-after=3 "$1" "$python" "${@:3}" || failed+=("$2")
+    timeout --signal=INT --kill-after=8 "$1" "$python" "${@:3}" || failed+=("$2")
 }
 command=(-c "from rl_bridge._tools.cli import main; main()")
-chosen=()
-if ! "$python" -c "import importlib.util, sys; sys.exit(not importlib.util.find_spec('ucxx'))"; then
-    echo "ucxx is not installed, so ucx is NOT tested"
-    chosen=(-k "not ucx")
-fi
+chosen="test"
+for pair in ucx:ucxx nixl:nixl_cu12,nixl_cu13; do
+    found="import importlib.util as u, sys; sys.exit(not any(map(u.find_spec, '${pair#*:}'.split(','))))"
+    if ! "$python" -c "$found"; then
+        echo "${pair%:*} is not installed, so it is NOT tested"
+        chosen+=" and not ${pair%:*}"
+    fi
+done
 
-step 160 "tests" -m pytest -m gpu -n 8 --timeout 90 "${chosen[@]}" \
-    tests/gpu tests/transport/test_conformance.py
+step 160 "tests" -m pytest -m gpu -k "$chosen" -n 8 --dist worksteal --timeout 90 \
+    tests/gpu tests/transport/test_conformance.py tests/rl_bridge/tools/inspect/test_verify.py
+step 25 "bench gpu" -m bench.gpu
 step 55 "bench transport" "${command[@]}" bench transport --no-sweep --rounds 5 \
     --only nccl --only torch_nccl --only cuda_ipc --only device_copy
 backends=(--backend cuda_ipc)

@@ -141,3 +141,43 @@ def test_a_killed_generator_and_a_killed_trainer_cost_only_their_own_links(spawn
     trainer = rigs.start(spawn, case, _train, url, 0, 1, None)
     assert _sync([trainer], [survivor], (3, 0))[0][0] == ["a"]
     _finish([trainer, survivor])
+
+
+def _count_calls(parent, case, url, trains, tensors):
+    """What this process asks of the GPU for each version, of which a few elements change."""
+    from .standins import cuda, nccl
+
+    generator, rounds = torch.Generator().manual_seed(0), []
+    full = torch.rand(tensors, 4096 // tensors, 512, generator=generator)
+    local = full if trains else torch.zeros_like(full[..., :256])
+    weights = {str(name): Shard(tensor, full.shape[1:], (0, 0)) for name, tensor in enumerate(local)}
+    if trains:
+        member = blocking.Publisher(url, backend=case.backend, delta=case.backend == "nccl")
+    else:
+        member = blocking.Subscriber(url, weights, group="g", backend=case.backend)
+    with member:
+        for version in range(6):
+            full.view(-1)[version::1001] += 1
+            if trains:
+                member.wait_for(timeout=60)
+                member.publish(weights, version).wait(timeout=60)
+            else:
+                member.sync(min_version=version, timeout=60)
+                assert torch.equal(local, full[..., :256])
+            rounds.append((cuda.calls[:], sum(cuda.to_host), len(nccl.log)))
+    return rounds[-3], rounds[-1]
+
+
+@pytest.mark.parametrize("backend", ["cuda_ipc", "nccl"])
+def test_a_steady_sync_takes_a_few_launches_and_never_waits_for_the_whole_gpu(spawn, url, backend):
+    """Over nccl it travels as deltas, whose checksums must not bring the weights to the host."""
+    from .standins import cuda
+
+    ends = [rigs.start(spawn, rigs.standin(backend), _count_calls, url, trains, 256) for trains in (1, 0)]
+    for end in ends:
+        (calls_before, bytes_before, nccl_before), (calls, nbytes, nccl) = end.recv()
+        steady = calls[len(calls_before) :]  # two versions
+        assert not cuda.WAITS_FOR_THE_WHOLE_GPU & set(steady)
+        assert len(steady) <= 40, steady
+        assert nbytes - bytes_before < 1 << 18
+        assert nccl - nccl_before <= 4

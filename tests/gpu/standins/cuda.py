@@ -332,7 +332,7 @@ def _watched(allocate):
     @functools.wraps(allocate)
     def watched(*args, **options):
         tensor = allocate(*args, **options)
-        if _ours() and not _stack("current"):
+        if _ours() and not _stack("current") and options.get("device") != "cpu":  # meant for the host
             _on_the_default_stream[tensor.data_ptr()] = tensor.untyped_storage()
         return tensor
 
