@@ -17,6 +17,8 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 from torch._C._distributed_c10d import Store
 
+from transport._runtime import descriptors
+
 from ._layout import check_rank
 
 T = TypeVar("T")
@@ -94,6 +96,7 @@ class Collectives:
         )
         if world_size > 1:
             atexit.register(self.close)  # A thread that leaves torch during shutdown crashes the process.
+            descriptors.parents_only(self)
             self._owner.start()
 
     def __enter__(self) -> "Collectives":

@@ -12,7 +12,7 @@ from pathlib import Path
 import anyio
 from msgspec.structs import replace
 
-from transport import AuthError, PeerLost, ProtocolError
+from transport import PeerLost, TransportError
 from transport._link import Connection, Link, Service, Settings, parse
 from transport._runtime import Signal, Tasks
 
@@ -168,7 +168,7 @@ class Session:
         while True:
             try:
                 store = await _store.connect(self.url, self.token, self.lease)
-            except (PeerLost, AuthError, ProtocolError) as error:
+            except TransportError as error:
                 if not (opened or isinstance(error, PeerLost)):
                     raise
                 self.outage = str(error)

@@ -122,6 +122,8 @@ class Trainer:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         engine, core = self._engine, self._core
+        if engine and engine.inherited:
+            return
 
         async def hand_over(core: Regrouping) -> None:
             with anyio.move_on_after(self._linger):

@@ -3,7 +3,7 @@
 from .coordinator import Coordinator
 from .hooks import require_hooks
 from .job import Change, Changes, Job, Member, Role, describe
-from .launch import launched
+from .launch import default_url, launched
 from .metrics import Metrics
 from .observer import Observer, decoded, observing, survey
 from .text import plain
@@ -18,6 +18,7 @@ __all__ = [
     "Observer",
     "Role",
     "decoded",
+    "default_url",
     "describe",
     "launched",
     "observing",

@@ -1,5 +1,6 @@
 """The embedded coordinator, or etcd in its place."""
 
+import errno
 from typing import Self
 
 from resilience._membership.store import SCHEME, StoreServer, check_url, connect, is_etcd
@@ -8,7 +9,7 @@ from transport._link import LEASE, job_token, parse
 from .._member import Front
 
 
-class _Core:
+class _Hosting:
     def __init__(self, address: str, token: bytes) -> None:
         self.url = ""
         self._address, self._token, self._store = address, token, StoreServer(token)
@@ -17,9 +18,18 @@ class _Core:
         if is_etcd(self._address):
             await (await connect(self._address, self._token, LEASE)).aclose()
             self.url = self._address
-        else:
+            return
+        try:
             await self._store.open(self._address)
-            self.url = SCHEME + self._store.server.address
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            raise OSError(
+                error.errno,
+                f"{error.strerror}. Probably another job runs on this host, and generators that use this address "
+                "will join that one. Give every process of this job an RL_BRIDGE_URL with another port",
+            ) from None
+        self.url = SCHEME + self._store.server.address
 
     async def linger(self) -> None:
         pass
@@ -41,7 +51,7 @@ class Coordinator:
             address = address.removeprefix(SCHEME) if isinstance(address, str) else address
             parse(address)
         secret = job_token(token)
-        self._front = Front("coordinator", lambda: _Core(address, secret))
+        self._front = Front("coordinator", lambda: _Hosting(address, secret))
 
     @property
     def url(self) -> str:

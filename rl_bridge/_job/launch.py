@@ -1,4 +1,4 @@
-"""This process's place in a job that torchrun or Slurm has started."""
+"""This process's place in a job that torchrun, mpirun or Slurm has started."""
 
 import contextlib
 import ipaddress
@@ -14,6 +14,12 @@ from transport._link import job_token, join, parse
 from .coordinator import Coordinator
 
 _PORT = 29600
+_SPECIAL_STEPS = 0xFFFFFFF0  # from here on, Slurm's numbers for a batch script or an interactive shell
+_LAUNCHERS = (  # each one's variables for the rank, the world size, and the ranks on this node
+    ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
+)
 
 
 class Place(TypedDict):
@@ -32,15 +38,11 @@ def launched(
 ) -> Iterator[Place]:
     """Read the rank and the world size from the environment. With `host`, rank 0 runs the coordinator.
 
-    The URL is `url`, or RL_BRIDGE_URL, or port 29600 of the launcher's first node.
+    The URL is `url`, or RL_BRIDGE_URL, or a port of the launcher's first node that depends on the user and
+    on the Slurm job.
     """
-    rank, world_size, alone = _ranks()
-    private = alone and not job_token(token)  # without a token, only loopback may be bound
-    url = (
-        url
-        or os.environ.get("RL_BRIDGE_URL")
-        or SCHEME + join("127.0.0.1" if private else _first_node(), _PORT)
-    )
+    rank, world_size, _ = _ranks()
+    url = url or default_url(token)
     check_url(url)
     with contextlib.ExitStack() as stack:
         address = None
@@ -54,23 +56,42 @@ def launched(
         yield Place(url=url, rank=rank, world_size=world_size, token=token, address=address)
 
 
+def default_url(token: str | bytes | None = None) -> str:
+    """Where this process's job meets, if nothing is passed."""
+    if url := os.environ.get("RL_BRIDGE_URL"):
+        return url
+    number = os.geteuid() + 65537 * _number("SLURM_JOB_ID", default=0)
+    port = _PORT - 3 * (number % 3163)  # below the ephemeral ports, and never torch's 29400 or 29500
+    alone = _ranks()[2]
+    if alone and not job_token(token):
+        # Only loopback may be bound. All of 127.0.0.0/8 is, which keeps apart jobs that draw the same port.
+        return SCHEME + join(str(ipaddress.ip_address("127.0.0.1") + number % 16777213), port)
+    if not (node := _first_node() or (alone and socket.gethostname())):
+        raise ValueError(
+            "the ranks are on several nodes, and the launcher names no first one; set RL_BRIDGE_URL"
+        )
+    return SCHEME + join(node, port)
+
+
 def _ranks() -> tuple[int, int, bool]:
-    """The rank, the world size, and whether all ranks are on this node. torchrun's word beats Slurm's."""
-    if "RANK" in os.environ:
-        size = _number("WORLD_SIZE")
-        return (
-            _number("RANK"),
-            size,
-            _number("LOCAL_WORLD_SIZE", default=0) == size or _first_node() == "localhost",
-        )
-    if "SLURM_PROCID" in os.environ:
-        size = _number("SLURM_STEP_NUM_TASKS", default=_number("SLURM_NTASKS", default=1))
-        return (
-            _number("SLURM_PROCID"),
-            size,
-            _number("SLURM_STEP_NUM_NODES", default=_number("SLURM_NNODES", 1)) == 1,
-        )
+    """The rank, the world size, and whether all ranks are on this node. The innermost launcher counts."""
+    for rank, size, local in _LAUNCHERS:
+        if rank in os.environ:
+            one_node = _number("SLURM_STEP_NUM_NODES", default=0) == 1 or not _first_node()
+            here = _number(local, default=_number(size) if one_node else 0)
+            alone = here == _number(size) or _first_node() == "localhost"
+            return _number(rank), _number(size), alone
+    if _in_step():
+        tasks = _number("SLURM_STEP_NUM_TASKS", default=_number("SLURM_NTASKS", default=1))
+        nodes = _number("SLURM_STEP_NUM_NODES", default=_number("SLURM_NNODES", default=1))
+        return _number("SLURM_PROCID"), tasks, nodes == 1
     return 0, 1, True
+
+
+def _in_step() -> bool:
+    """Whether srun has started this process. A batch script sees the task count too, but runs only once."""
+    step = os.environ.get("SLURM_STEP_ID", "0" if "SLURM_STEP_NUM_TASKS" in os.environ else "").strip()
+    return "SLURM_PROCID" in os.environ and step.isdecimal() and int(step) < _SPECIAL_STEPS
 
 
 def _number(name: str, default: int | None = None) -> int:
@@ -82,14 +103,14 @@ def _number(name: str, default: int | None = None) -> int:
     return int(value)
 
 
-def _first_node() -> str:
+def _first_node() -> str | None:
     if master := os.environ.get("MASTER_ADDR"):
         return master.strip("[]")
-    if nodes := os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST"):
-        return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[
-            0
-        ]  # "gpu[07-09,12],x" starts with gpu07
-    return socket.gethostname()
+    # Under mpirun the step is that of its daemons, which leaves out the first node.
+    by_mpirun = "OMPI_COMM_WORLD_RANK" in os.environ or "MPI_LOCALNRANKS" in os.environ
+    step = None if by_mpirun else os.environ.get("SLURM_STEP_NODELIST")
+    nodes = step or os.environ.get("SLURM_JOB_NODELIST", "")
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0] or None  # "gpu[07-09,12],x" gives gpu07
 
 
 def _wildcard(name: str) -> tuple[str | None, bool]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Self
 from wsgiref.simple_server import WSGIServer
 
 from transport._link import sockets
+from transport._runtime import descriptors
 
 from .._member import Statistics, entered, statistics
 from .job import describe
@@ -58,10 +59,11 @@ class Metrics:
         except OSError as error:
             address = sockets.join(self._host, self._port)
             raise OSError(error.errno, f"cannot serve metrics on {address}: {error.strerror}") from None
+        descriptors.own(self._running[0].socket)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if self._running:
+        if self._running and self._running[1].is_alive():  # in a forked child it is not
             (server, thread), self._running = self._running, None
             server.shutdown()
             server.server_close()

@@ -49,6 +49,7 @@ class Front(Generic[C]):
             raise RuntimeError(f"enter the {self._name} first: use `{'' if self.blocking else 'async '}with`")
         if self._engine is None:
             raise Closed(f"this {self._name} is closed")
+        self._engine.check_process()
         return self.last
 
     async def enter(self) -> None:
@@ -64,7 +65,7 @@ class Front(Generic[C]):
 
     async def exit(self, cause: BaseException | None) -> None:
         engine, core = self._engine, self.last
-        if engine is None or core is None:
+        if engine is None or core is None or engine.inherited:
             return
         try:
             if cause is None:

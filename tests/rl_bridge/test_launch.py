@@ -13,10 +13,16 @@ from bench.hosts import Network, enter
 from rl_bridge import Shard
 from rl_bridge.blocking import Coordinator, Job, Publisher, Subscriber
 
+LOCAL = "tcp://127.0.0.1:29600"  # for root, outside Slurm
+
 
 @pytest.fixture(autouse=True)
 def no_launcher(monkeypatch):
-    for name in [n for n in os.environ if n.startswith(("SLURM_", "RL_BRIDGE_", "MASTER_")) or n == "RANK"]:
+    for name in [
+        n
+        for n in os.environ
+        if n.startswith(("SLURM_", "RL_BRIDGE_", "MASTER_", "OMPI_", "PMI_")) or n == "RANK"
+    ]:
         monkeypatch.delenv(name)
 
 
@@ -31,13 +37,28 @@ def no_launcher(monkeypatch):
         ),
         ("RANK=1 WORLD_SIZE=2 MASTER_ADDR=::1", ("tcp://[::1]:29600", 1, 2)),
         (
-            "SLURM_PROCID=5 SLURM_NTASKS=8 SLURM_NNODES=4 SLURM_JOB_NODELIST=r[2-3]gpu[07-09,12],x1",
+            "SLURM_PROCID=5 SLURM_STEP_ID=0 SLURM_NTASKS=8 SLURM_NNODES=4 SLURM_JOB_NODELIST=r[2-3]gpu[07-09,12],x1",
             ("tcp://r2gpu07:29600", 5, 8),
         ),
         ("SLURM_PROCID=1 SLURM_NTASKS=8 SLURM_STEP_NUM_TASKS=2 RL_BRIDGE_URL=tcp://a:1", ("tcp://a:1", 1, 2)),
+        # A batch script has the allocation's variables, and is one process.
+        ("SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_NNODES=2 SLURM_JOB_NODELIST=n[1-2]", (LOCAL, 0, 1)),
+        ("SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_STEP_ID=4294967290", (LOCAL, 0, 1)),  # salloc's shell
+        ("OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=4", (LOCAL, 2, 4)),
+        ("PMI_RANK=2 PMI_SIZE=4 MPI_LOCALNRANKS=4", (LOCAL, 2, 4)),
+        (  # mpirun starts its daemons, one on each of the other nodes, as a step
+            "OMPI_COMM_WORLD_RANK=9 OMPI_COMM_WORLD_SIZE=16 OMPI_COMM_WORLD_LOCAL_SIZE=8 SLURM_PROCID=0 "
+            "SLURM_STEP_NUM_TASKS=1 SLURM_STEP_NODELIST=n2 SLURM_JOB_NODELIST=n[1-2]",
+            ("tcp://n1:29600", 9, 16),
+        ),
+        (  # srun --mpi=pmi2
+            "PMI_RANK=1 PMI_SIZE=2 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=1",
+            (LOCAL, 1, 2),
+        ),
     ],
 )
 def test_the_place_comes_from_the_launcher(monkeypatch, env, expected):
+    monkeypatch.setattr(os, "geteuid", lambda: 0)
     for pair in env.split():
         monkeypatch.setenv(*pair.split("="))
     with rl_bridge.launched() as place:
@@ -47,6 +68,13 @@ def test_the_place_comes_from_the_launcher(monkeypatch, env, expected):
 def test_a_broken_environment_is_named(monkeypatch):
     monkeypatch.setenv("RANK", "0")
     with pytest.raises(ValueError, match=r"WORLD_SIZE .* not set"), rl_bridge.launched():
+        pass
+
+
+def test_mpirun_over_several_nodes_asks_where_to_meet(monkeypatch):
+    for name, value in {"RANK": "1", "SIZE": "2", "LOCAL_SIZE": "1"}.items():
+        monkeypatch.setenv(f"OMPI_COMM_WORLD_{name}", value)
+    with pytest.raises(ValueError, match="set RL_BRIDGE_URL"), rl_bridge.launched():
         pass
 
 

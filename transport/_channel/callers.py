@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 import anyio
 import anyio.lowlevel
 
-from .._runtime import IoThread, Undo, finished
+from .._runtime import IoThread, Undo, descriptors, finished
 from ..backends import Pipe
 
 T = TypeVar("T")
@@ -221,8 +221,8 @@ class Doorbell:
     """Wakes the one caller that waits, for news from another thread or for the pipe. Used under its end's lock."""
 
     def __init__(self, pipe: Pipe) -> None:
-        self._either = select.epoll()
-        self.news = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._either = descriptors.own(select.epoll())
+        self.news = descriptors.own(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
         self.news_or_pipe = self._either.fileno()
         self._either.register(self.news, select.POLLIN)
         self._either.register(pipe.fileno(), pipe.event)

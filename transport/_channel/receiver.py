@@ -45,6 +45,7 @@ class Receiver:
         """
         if self._engine is None:
             raise Closed("this receiver is closed")
+        self._engine.check_process()
         if into is not None and type(into) is not dict and not isinstance(into, Mapping):
             raise TypeError(f"into must be a mapping from name to tensor, not {type(into).__name__}")
         check_timeout(timeout)

@@ -49,7 +49,8 @@ async def connected(
             end = await caller.call(engine, lambda: within(timeout, opening.open, lambda: opening.waiting))
         sender = Sender(engine, end, settings, caller)
         yield sender
-        await sender.flush(timeout=linger)
+        if not engine.inherited:
+            await sender.flush(timeout=linger)
     except BaseException as error:
         cause = error
         raise
@@ -82,6 +83,7 @@ class Sender:
     ) -> None:
         """Send tensors, and `meta` as MessagePack. Returns when the tensors may be changed again."""
         end, caller = self._end, self._caller
+        self._engine.check_process()
         end.check_open()
         check_timeout(timeout)
         if type(tensors) is not dict and not isinstance(tensors, Mapping):

@@ -12,9 +12,9 @@ from typing import TypeVar
 import anyio
 import psutil
 
-from .._runtime import AuthError, NobodyListens, PeerLost, TransportError, in_thread
+from .._runtime import AuthError, NobodyListens, PeerLost, TransportError, descriptors, in_thread
 from . import tls as _tls
-from . import wire
+from . import users, wire
 
 T = TypeVar("T")
 _LEFT = "it closed the connection during the handshake"
@@ -58,7 +58,7 @@ async def bind(address: str, token: bytes) -> tuple[socket.socket, str]:
         sock = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
     except OSError as error:
         raise type(error)(error.errno, f"cannot listen on {address}: {error.strerror}") from None
-    sock.setblocking(False)
+    descriptors.own(sock).setblocking(False)
     return sock, join(_own_host(family) if ip.is_unspecified else host, sock.getsockname()[1])
 
 
@@ -83,21 +83,21 @@ def _own_host(family: socket.AddressFamily) -> str:
 
 
 def prepare(sock: socket.socket) -> socket.socket:
-    sock.setblocking(False)
+    descriptors.own(sock).setblocking(False)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return sock
 
 
 def close(sock: socket.socket) -> None:
     with contextlib.suppress(OSError):
-        sock.shutdown(socket.SHUT_RDWR)  # a forked child may hold a copy of the descriptor
+        sock.shutdown(socket.SHUT_RDWR)  # a child that C code has forked may hold a copy
     sock.close()
 
 
 async def dial(
     address: str, service: wire.Service, token: bytes, patience: float, peer: str
 ) -> socket.socket:
-    """A connected socket whose peer has proved the token."""
+    """A connected socket whose peer has proved the token, or without one is of the same user."""
     with anyio.move_on_after(patience):
         try:
             tls = _tls.configured()
@@ -107,6 +107,8 @@ async def dial(
                     sock = tls.wrap(sock, listening=False)
                     await secure(sock)
                 await converse(sock, wire.dial(service, token))
+                if not token and (uid := users.stranger(sock)) is not None:
+                    raise wire.other_user(uid)
             except BaseException:
                 sock.close()
                 raise
@@ -119,6 +121,8 @@ async def dial(
 
 
 def explained(error: Exception, context: str) -> TransportError:
+    if descriptors.ran_out(error):
+        error = descriptors.shortage("this process", descriptors.limit())
     longer = copy.copy(error) if isinstance(error, TransportError) else PeerLost()
     longer.args = (f"{context}: {error}",)
     return longer

@@ -6,11 +6,11 @@ import secrets
 import struct
 import zlib
 from collections.abc import Generator, Iterator
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from .._runtime import AuthError, ProtocolError
+from .._runtime import AuthError, ProtocolError, descriptors
 
 T = TypeVar("T")
 MAGIC = b"RLBR"
@@ -50,10 +50,20 @@ class Service(enum.IntEnum):
     INBOX = 20
 
 
-class _Verdict(enum.IntEnum):
+class Verdict(enum.IntEnum):
     ADMITTED = 0
     WRONG_TOKEN = 1
     WRONG_SERVICE = 2
+    OTHER_USER = 3  # followed by the listener's uid
+    FULL = 4  # followed by the listener's limit on descriptors
+
+
+class Refusal(NamedTuple):
+    """Why a listener turns away even a peer that has the token."""
+
+    verdict: Verdict
+    number: int
+    error: Exception  # as the listener sees it
 
 
 def dial(service: Service, token: bytes) -> Handshake[None]:
@@ -65,15 +75,19 @@ def dial(service: Service, token: bytes) -> Handshake[None]:
     transcript = mine + (yield NONCE)
     yield _proof(token, b"dial", transcript)
     (verdict,) = yield 1
-    if verdict == _Verdict.WRONG_SERVICE:
+    if verdict == Verdict.WRONG_SERVICE:
         raise ProtocolError(f"it is not an rl-bridge {service.name.lower()}; check the address")
-    if verdict != _Verdict.ADMITTED or not hmac.compare_digest(
+    if verdict == Verdict.OTHER_USER:
+        raise other_user(int.from_bytes((yield 4)))
+    if verdict == Verdict.FULL:
+        raise descriptors.shortage("it", int.from_bytes((yield 4)))
+    if verdict != Verdict.ADMITTED or not hmac.compare_digest(
         (yield NONCE), _proof(token, b"answer", transcript)
     ):
         raise _wrong_token()
 
 
-def answer(services: frozenset[Service], token: bytes) -> Handshake[Service]:
+def answer(services: frozenset[Service], token: bytes, refusal: Refusal | None = None) -> Handshake[Service]:
     if (first := (yield 1)) == TLS_HELLO:
         yield TLS_ALERT  # so that the peer can name the cause too
         raise tls_on_one_side(here=False)
@@ -83,12 +97,15 @@ def answer(services: frozenset[Service], token: bytes) -> Handshake[Service]:
     _check_version(version)
     transcript = (yield 1 + NONCE) + mine
     if not hmac.compare_digest((yield NONCE), _proof(token, b"dial", transcript)):
-        yield bytes([_Verdict.WRONG_TOKEN])
+        yield bytes([Verdict.WRONG_TOKEN])
         raise _wrong_token()
+    if refusal:
+        yield bytes([refusal.verdict]) + refusal.number.to_bytes(4)
+        raise refusal.error
     if transcript[0] not in services:
-        yield bytes([_Verdict.WRONG_SERVICE])
+        yield bytes([Verdict.WRONG_SERVICE])
         raise ProtocolError(f"it asked for service {transcript[0]}, which is not offered here")
-    yield bytes([_Verdict.ADMITTED]) + _proof(token, b"answer", transcript)
+    yield bytes([Verdict.ADMITTED]) + _proof(token, b"answer", transcript)
     return Service(transcript[0])
 
 
@@ -102,6 +119,13 @@ def _read_prefix(heard: bytes) -> Handshake[int]:
 
 def stranger() -> ProtocolError:
     return ProtocolError("it does not speak the rl-bridge protocol; check the address")
+
+
+def other_user(uid: int) -> AuthError:
+    return AuthError(
+        f"it belongs to another user (uid {uid}). Check the address, "
+        "or give both sides the same RL_BRIDGE_TOKEN to share a job between users"
+    )
 
 
 def tls_on_one_side(*, here: bool) -> AuthError:

@@ -23,6 +23,10 @@ class BackendUnavailable(TransportError):
     """None of the requested backends works between these two processes."""
 
 
+class OutOfDescriptors(BackendUnavailable):
+    """This process or its peer has as many files open as it may, so no backend can connect them."""
+
+
 class Closed(TransportError):
     """This end was closed by its owner."""
 

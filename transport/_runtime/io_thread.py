@@ -11,15 +11,17 @@ import contextvars
 import functools
 import os
 import queue
+import selectors
 import signal
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import anyio
 import anyio.lowlevel
 
+from . import descriptors
 from .recorder import Dumper
 from .workers import Workers
 
@@ -35,7 +37,16 @@ def current() -> "IoThread":
     return engine
 
 
+class _Selector(selectors.EpollSelector):
+    """Whatever our loop waits on is ours, even a socket that a library has opened for us."""
+
+    def register(self, fileobj: Any, events: int, data: Any = None) -> selectors.SelectorKey:
+        return super().register(descriptors.own(fileobj), events, data)
+
+
 class IoThread:
+    """The process's one event loop for control connections and timers, with its worker threads."""
+
     _lock: ClassVar = threading.Lock()
     _shared: "ClassVar[IoThread | None]" = None
 
@@ -44,7 +55,10 @@ class IoThread:
         self.dumper = Dumper()
         self._pid = os.getpid()
         self._users = 0
-        self._loop = asyncio.SelectorEventLoop()
+        descriptors.parents_only(self)
+        descriptors.raise_limit()
+        self._loop = asyncio.SelectorEventLoop(descriptors.own(_Selector()))
+        descriptors.own(self._loop._csock)  # type: ignore[attr-defined]  # it wakes the loop
         self._stopping = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self._calls: set[Future[Any]] = set()
@@ -59,8 +73,17 @@ class IoThread:
             cls._shared._users += 1
             return cls._shared
 
+    @property
+    def inherited(self) -> bool:
+        """Whether this process is a forked child, which must leave its parent's objects alone."""
+        return self._pid != os.getpid()
+
+    def check_process(self) -> None:
+        if self.inherited:
+            raise RuntimeError("this object belongs to the process that this one was forked from")
+
     def release(self) -> None:
-        if self._pid != os.getpid():
+        if self.inherited:
             return
         with self._lock:
             self._users -= 1
@@ -107,8 +130,11 @@ class IoThread:
     ) -> T:
         """Run `function` on the engine. When a cancellation is raised here, the function has ended.
 
-        `undo` takes back a result that was ready just as the caller gave up.
+        `undo` takes back a result that was ready just as the caller gave up. `shield` is for clean-ups, which
+        run to their end, and which a forked child skips.
         """
+        if shield and self.inherited:
+            return cast(T, None)
         if not shield:
             await anyio.lowlevel.checkpoint_if_cancelled()
         call = _Call(self, function, undo)
@@ -129,6 +155,8 @@ class IoThread:
         self, function: Callable[[], Awaitable[T]], *, undo: Undo[T] | None = None, shield: bool = False
     ) -> T:
         """`call` for plain threads, where Ctrl-C is the cancellation."""
+        if shield and self.inherited:
+            return cast(T, None)
         news: queue.SimpleQueue[bool] = queue.SimpleQueue()  # True for Ctrl-C, and False for the call's end
         with _ctrl_c_held(news):
             call = _Call(self, function, undo)
@@ -190,7 +218,7 @@ class _Call(Generic[T]):
         self._scope: anyio.CancelScope | None = None
         engine._calls.add(self.future)  # before the check, so that a stopping engine sees one or the other
         self.future.add_done_callback(engine._calls.discard)
-        if engine._pid != os.getpid() or engine._stopping.is_set():
+        if engine.inherited or engine._stopping.is_set():
             _refuse(self.future)
         else:
             engine.soon(engine.spawn, self._run)

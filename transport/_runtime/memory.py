@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
+from . import descriptors
 from .cuda import ipc, pinning, streams
 from .errors import BackendUnavailable
 
@@ -76,6 +77,7 @@ def memfd(nbytes: int) -> int:
     try:
         os.ftruncate(fd, nbytes)
         fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)  # no SIGBUS for readers
+        descriptors.own(fd)
     except OSError:
         os.close(fd)
         raise
@@ -85,7 +87,7 @@ def memfd(nbytes: int) -> int:
 def map_fd(fd: int, *, writable: bool, populate: bool = False) -> torch.Tensor:
     """The whole file as bytes. The mapping lasts as long as any view of the tensor."""
     mapping = mmap.mmap(fd, 0, prot=mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0))
-    mapping.madvise(mmap.MADV_DONTFORK)  # data-loader workers would keep it alive
+    descriptors.parents_only(mapping).madvise(mmap.MADV_DONTFORK)  # data-loader workers would keep it alive
     # torch has no read-only tensors and warns about read-only buffers, so hand it the bare address.
     array = _Anywhere.from_address(address := np.frombuffer(mapping, np.uint8).ctypes.data)
     # MAP_POPULATE would stop the whole process, heartbeats too, for as long as a large model takes.

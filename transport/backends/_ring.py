@@ -10,7 +10,7 @@ import select
 import socket
 from collections.abc import Sequence
 
-from .._runtime import PeerLost, ProtocolError, memfd
+from .._runtime import PeerLost, ProtocolError, descriptors, memfd
 from ._pipe import STEP, Bytes, Pipe
 
 _SIZE = 4 << 20
@@ -30,7 +30,7 @@ class Ring(Pipe):
             if sending:
                 fds.append(memfd(_SIZE))
                 for _ in range(2):
-                    fds.append(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
+                    fds.append(descriptors.own(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)))
                 socket.send_fds(sock, [b"p"], fds)
             else:
                 fds += socket.recv_fds(sock, 1, 3)[1]
@@ -38,7 +38,7 @@ class Ring(Pipe):
                 raise PeerLost("its shared memory did not arrive (is this process out of file descriptors?)")
             protection = mmap.PROT_READ | (mmap.PROT_WRITE if sending else 0)
             mapping = mmap.mmap(fds[0], _SIZE, mmap.MAP_SHARED | mmap.MAP_POPULATE, protection)
-            mapping.madvise(mmap.MADV_DONTFORK)
+            descriptors.parents_only(mapping).madvise(mmap.MADV_DONTFORK)
             self._ours, self._theirs = (fds[1], fds[2]) if sending else (fds[2], fds[1])
             del fds[1:]
         self._memory = memoryview(mapping)

@@ -16,7 +16,7 @@ import struct
 
 import torch
 
-from .._runtime import BackendUnavailable, Buffer, PeerLost, map_fd, memfd
+from .._runtime import BackendUnavailable, Buffer, PeerLost, descriptors, map_fd, memfd
 from ._base import Backend, Setup
 from ._payload import Chunk, Payload
 from ._peer_memory import MAX_RANGES, PeerMemory
@@ -69,7 +69,7 @@ class Shm(Backend):
 
     def _accept(self, setup: Setup) -> None:
         name, secret = secrets.token_bytes(_SECRET), secrets.token_bytes(_SECRET)
-        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        with descriptors.own(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)) as listener:
             listener.bind(_address(name))
             listener.listen()
             listener.setblocking(False)
@@ -82,11 +82,11 @@ class Shm(Backend):
                         break
                 sock.close()
         sock.setblocking(True)
-        self._sock = sock
+        self._sock = descriptors.own(sock)
 
     def _connect(self, setup: Setup) -> None:
         self._sock = self._owned.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-        self._sock.settimeout(setup.lease)
+        descriptors.own(self._sock).settimeout(setup.lease)
         invitation = setup.exchange()
         try:
             self._sock.connect(_address(invitation[:_SECRET]))

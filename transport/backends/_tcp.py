@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 import xxhash
 
-from .._runtime import CPU, BackendUnavailable, PeerLost, ProtocolError, empty, host_view
+from .._runtime import CPU, BackendUnavailable, PeerLost, ProtocolError, descriptors, empty, host_view
 from ._base import Backend, Setup
 from ._payload import Chunk, Payload
 from ._pipe import tune_if_local
@@ -30,9 +30,10 @@ class Tcp(Backend):
         self._streams: list[_Stream] = []
 
     def open(self, setup: Setup) -> None:
-        wanted = _wanted_streams()
+        wanted = _wanted_streams(self)
         if not (count := min(wanted, int.from_bytes(setup.exchange(bytes([wanted]))))):
             raise ProtocolError("the peer asked for no streams")
+        descriptors.afford(self, count - 1)
         for _ in range(count):
             # Twice the lease, so that the control connection names a frozen peer first.
             self._streams.append(_Stream(setup.stream(), patience=2 * setup.lease))
@@ -60,6 +61,7 @@ class Tcp(Backend):
                 stream.sock.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
+        descriptors.afford(self, 0)
         while self._streams:
             self._streams.pop().sock.close()
 
@@ -68,8 +70,8 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _wanted_streams() -> int:
-    value = os.environ.get("RL_BRIDGE_TCP_STREAMS") or str(min(4, _cores()))
+def _wanted_streams(link: Tcp) -> int:
+    value = os.environ.get("RL_BRIDGE_TCP_STREAMS") or str(1 + descriptors.afford(link, min(4, _cores()) - 1))
     if not (value.isdecimal() and 1 <= int(value) <= _MAX_STREAMS):
         raise BackendUnavailable(f"RL_BRIDGE_TCP_STREAMS must be from 1 to {_MAX_STREAMS}, not {value!r}")
     return int(value)

@@ -64,7 +64,7 @@ def publish(
 
 def pull(
     folder: Annotated[Path, typer.Argument(help="Where to write model.safetensors. Other files stay.")],
-    url: Annotated[str, _URL],
+    url: Annotated[str | None, _URL] = None,
     timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for a version to be on offer.")] = 60,
 ) -> None:
     """Write the job's current version as a checkpoint, atomically, and print its number."""
@@ -76,11 +76,13 @@ def pull(
         from resilience import Dropped
         from resilience._membership import new_id
 
+        from ..._job import default_url
         from ...blocking import Subscriber
         from ..checkpoints.contents import published_entries
         from ..checkpoints.writing import new_checkpoint
 
         folder.mkdir(parents=True, exist_ok=True)
+        url = url or default_url()
         entries = published_entries(url, timeout)
         with (
             Progress(*Progress.get_default_columns(), DownloadColumn(), console=Console(stderr=True)) as bar,

@@ -6,6 +6,9 @@ from typing import Annotated
 
 import typer
 
+URL_HELP = "The job's tcp:// or etcd:// URL. By default, the one that `launched()` would use here."
+Url = Annotated[str | None, typer.Argument(envvar="RL_BRIDGE_URL", help=URL_HELP, show_default=False)]
+
 
 @contextlib.contextmanager
 def one_line_errors(status: int = 1) -> Iterator[None]:
@@ -22,7 +25,11 @@ def one_line_errors(status: int = 1) -> Iterator[None]:
 
 def coordinator(
     address: Annotated[
-        str, typer.Argument(help="host:port to listen on. Any host but loopback needs RL_BRIDGE_TOKEN.")
+        str,
+        typer.Argument(
+            envvar="RL_BRIDGE_URL",
+            help="host:port to listen on. Any host but loopback needs RL_BRIDGE_TOKEN.",
+        ),
     ] = "127.0.0.1:0",
 ) -> None:
     """Keep a job's membership: print its URL, and serve until SIGINT or SIGTERM.

@@ -2,11 +2,11 @@ from typing import Annotated
 
 import typer
 
-from .coordinator import one_line_errors
+from .coordinator import Url, one_line_errors
 
 
 def exclude(
-    url: Annotated[str, typer.Argument(help="The job's tcp:// or etcd:// URL.")],
+    url: Url = None,
     group: Annotated[
         str | None, typer.Option(help="A generator group, or a training replica as 'replica N'.")
     ] = None,
@@ -22,10 +22,10 @@ def exclude(
         typer.echo("error: pass either --group NAME or --trainer", err=True)
         raise typer.Exit(2)
 
-    from ..._job import plain
+    from ..._job import default_url, plain
     from ...blocking import Job
 
-    with one_line_errors(), Job(url, timeout=timeout) as job:
+    with one_line_errors(), Job(url or default_url(), timeout=timeout) as job:
         for member in job.exclude(group, rank, reason=reason):
             role = "a spare" if member.rank is None else f"rank {member.rank}"
             team = {"trainer": "the trainer", "replica": group}.get(member.role, f"group {group!r}")

@@ -10,14 +10,14 @@ from typing import Annotated
 import msgspec
 import typer
 
-from .coordinator import one_line_errors
+from .coordinator import Url, one_line_errors
 
 _INTERVAL = 1.0
 _CLEAR = "\x1b[H\x1b[2J"
 
 
 def status(
-    url: Annotated[str, typer.Argument(help="The job's tcp:// or etcd:// URL.")],
+    url: Url = None,
     watch: Annotated[bool, typer.Option("--watch", help="Look again every second, until Ctrl-C.")] = False,
     as_json: Annotated[
         bool, typer.Option("--json", help="One JSON object, on one line, for each look.")
@@ -28,11 +28,11 @@ def status(
 
     The job token comes from RL_BRIDGE_TOKEN.
     """
-    from ..._job import observing, plain
+    from ..._job import default_url, observing, plain
     from ..inspect import status as looking
     from ..inspect.display import status_lines
 
-    with one_line_errors(), observing(url, None, timeout) as (engine, observer):
+    with one_line_errors(), observing(url or default_url(), None, timeout) as (engine, observer):
 
         def show(before: str = "") -> None:
             found = engine.call_blocking(lambda: looking.status(observer))

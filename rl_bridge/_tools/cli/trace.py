@@ -6,14 +6,17 @@ from typing import Annotated
 
 import typer
 
-from .coordinator import one_line_errors
+from .coordinator import URL_HELP, one_line_errors
 from .status import json_line
 
 
 def trace(
     source: Annotated[
-        str, typer.Argument(metavar="DIR_OR_URL", help="An RL_BRIDGE_TRACE_DIR, or a running job's URL.")
-    ],
+        str | None,
+        typer.Argument(
+            metavar="[DIR_OR_URL]", envvar="RL_BRIDGE_URL", help=f"A folder of dumps, or: {URL_HELP}"
+        ),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="The verdict as one JSON object.")] = False,
     perfetto: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a timeline for ui.perfetto.dev.")
@@ -26,12 +29,14 @@ def trace(
     """
     from transport._link import check_seconds
 
+    from ..._job import default_url
     from ..trace import evidence, verdict
     from ..trace.perfetto import timeline
 
     logging.getLogger("resilience").setLevel(logging.ERROR)  # an outage that matters ends in an error
     with one_line_errors():
         check_seconds("timeout", timeout)
+        source = source or default_url()
         found = (
             evidence.from_job(source, timeout)
             if "://" in source

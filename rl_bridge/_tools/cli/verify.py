@@ -4,14 +4,14 @@ from typing import Annotated
 
 import typer
 
-from .coordinator import one_line_errors
+from .coordinator import Url, one_line_errors
 from .status import json_line
 
 _STATUS = {"ok": 0, "differs": 1, "unverified": 3}  # 2 is for a bad command line
 
 
 def verify(
-    url: Annotated[str, typer.Argument(help="The job's tcp:// or etcd:// URL.")],
+    url: Url = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     timeout: Annotated[
         float,
@@ -22,10 +22,11 @@ def verify(
 
     The status is 0 if all are equal, 1 if a tensor differs, and 3 if something could not be compared.
     """
+    from ..._job import default_url
     from ..inspect import verifying
     from ..inspect.display import verify_lines
 
     with one_line_errors(_STATUS["unverified"]):
-        result = verifying.verify(url, timeout=timeout)
+        result = verifying.verify(url or default_url(), timeout=timeout)
     print(json_line(result) if as_json else "\n".join(verify_lines(result)))
     raise typer.Exit(_STATUS[result.verdict])
