@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from transport._runtime import DTYPES, Copies, bits
+from transport._runtime.cuda import streams
 
 from .. import LayoutError
 from .._layout import Use
@@ -72,11 +73,15 @@ def check_ties(landings: list[Landing], target: Target) -> None:
         for name in use.checks:
             dtype = DTYPES[target.layout.entries[name].dtype]
             for piece, other in fills[name]:
-                if (box := piece.box.intersect(use.piece.box)) and not torch.equal(
-                    bits(view[box.slices(use.piece.box)].to(dtype)),
-                    bits(other[box.slices(piece.box)].to(view.device, dtype)),
+                if (box := piece.box.intersect(use.piece.box)) and not _equal(
+                    view[box.slices(use.piece.box)], other[box.slices(piece.box)], dtype
                 ):
                     raise LayoutError(
                         f"the destination ties {use.piece.name!r} to {piece.name!r}, but the published tensors "
                         "differ; untie them here, or tie them on the trainer"
                     )
+
+
+def _equal(one: torch.Tensor, other: torch.Tensor, dtype: torch.dtype) -> bool:
+    with streams.sides([one.device, other.device]):
+        return torch.equal(bits(one.to(dtype)), bits(other.to(one.device, dtype)))

@@ -11,7 +11,7 @@ import torch
 import xxhash
 from numpy.typing import NDArray
 
-from transport._runtime import Copies, host_view
+from transport._runtime import Copies, empty, host_view
 
 _ELEMENTS = 1 << 16  # in all, shared evenly between the tensors
 _POINTS = 8  # the fewest places at which a tensor is read
@@ -83,9 +83,7 @@ def _by_copy(tensors: list[torch.Tensor], share: int) -> Callable[[], memoryview
         counts, steps, start = _grid(tensor.shape, tensor.stride(), share)
         views.append(tensor.detach().as_strided(counts, steps, tensor.storage_offset() + start))
     sizes = [view.nbytes for view in views]
-    gathered = torch.empty(
-        sum(sizes), dtype=torch.uint8, device=next(t.device for t in views if not t.is_cpu)
-    )
+    gathered = empty((sum(sizes),), torch.uint8, next(t.device for t in views if not t.is_cpu))
     host = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
     parts = zip(gathered.split(sizes), views, strict=True)
     gather = Copies((part.view(view.dtype).view(view.shape), view) for part, view in parts)

@@ -1,11 +1,16 @@
-"""Syncs beside what else a GPU process does: capturing CUDA graphs, and FSDP2's collectives. GPU only."""
+"""Syncs beside what else a GPU process does: graph captures, FSDP2's collectives, the default stream."""
 
+import contextlib
+import threading
 import time
+import traceback
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from rl_bridge import blocking
 from tests.procs import until
@@ -135,3 +140,62 @@ def test_versions_travel_beside_the_collectives_of_fsdp2(spawn, url, tmp_path, b
     applied = spawn(_follow, url, backend).recv(80)
     assert [trainer.recv() for trainer in trainers] == [applied] * 2
     assert len({tuple(version) for version in applied}) == STEPS
+
+
+class _DefaultStreamWatch(TorchDispatchMode):
+    """Notes where torch allocates or computes on the GPU while the default stream is current."""
+
+    def __init__(self, places):
+        super().__init__()
+        self._places = places
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        on_gpu = any(getattr(value, "is_cuda", False) for value in tree_leaves((args, result)))
+        works = on_gpu and not operation.is_view and "record_stream" not in str(operation)
+        if works and torch.cuda.current_stream() == torch.cuda.default_stream():
+            self._places.add(f"{operation} in {''.join(traceback.format_stack(limit=6))}")
+        return result
+
+
+def _sync_under_watch(parent, url, publishing, subscribing):
+    hardware.one_gpu()
+    places, run = set(), threading.Thread.run
+
+    def watched(thread):
+        with _DefaultStreamWatch(places) if thread.name.startswith("rl-bridge") else contextlib.nullcontext():
+            run(thread)
+
+    threading.Thread.run = watched
+    trained, served = _model(0), _model(1).bfloat16()
+    served[1].weight = served[0].weight  # tied only here, so the two published tensors are compared
+    with (
+        blocking.Publisher(url, lease=30, **publishing) as publisher,
+        blocking.Subscriber(url, served, lease=30, **subscribing) as subscriber,
+        torch.no_grad(),
+    ):
+        for version in range(4):
+            trained[0].weight.view(-1)[version::1001] += 1
+            trained[1].weight.copy_(trained[0].weight)
+            update = publisher.publish(trained, version)
+            for _ in range(2):  # the second only checks a sample
+                assert subscriber.sync(min_version=version, timeout=40) == version
+            update.wait(timeout=40)
+            for name, weight in trained.state_dict().items():
+                assert torch.equal(served.state_dict()[name], weight.bfloat16()), name
+    return sorted(places)
+
+
+@pytest.mark.parametrize(
+    ("publishing", "subscribing"),
+    [
+        ({"backend": "cuda_ipc", "dtype": torch.bfloat16}, {}),
+        ({"backend": "cuda_ipc", "snapshot": False}, {}),
+        ({"backend": "tcp", "delta": True}, {}),
+        ({"backend": "tcp", "delta": True, "snapshot_device": "cpu"}, {"staging_device": "cpu"}),
+    ],
+    ids=["narrowed", "no-snapshot", "deltas", "pinned-deltas"],
+)
+def test_the_librarys_threads_never_use_the_default_stream(spawn, url, publishing, subscribing):
+    places = spawn(_sync_under_watch, url, publishing, subscribing).recv()
+    assert not places, "\n".join(places)

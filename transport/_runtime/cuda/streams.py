@@ -5,7 +5,7 @@ import functools
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +69,15 @@ def side(index: int) -> Iterator[cuda.Stream]:
     finally:
         if outermost:
             _idle[index].append(held.pop(index))
+
+
+@contextlib.contextmanager
+def sides(devices: Iterable[torch.device]) -> Iterator[None]:
+    """`side` for each GPU among these devices."""
+    with contextlib.ExitStack() as stack:
+        for index in sorted({index for index in map(gpu, set(devices)) if index is not None}):
+            stack.enter_context(side(index))
+        yield
 
 
 def _new_stream(index: int) -> cuda.Stream:
