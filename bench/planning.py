@@ -13,7 +13,8 @@ from rich.console import Console
 
 from resilience._layout.checks import check
 from resilience._layout.layout import Layout
-from resilience._layout.planner import everything, plan
+from resilience._layout.manifest import merge
+from resilience._layout.planner import plan
 from rl_bridge._tools.bench.report import Row, machine, table
 from rl_bridge._tools.plan.forecast import Rates, forecast
 from rl_bridge._tools.plan.model import build
@@ -50,13 +51,13 @@ RATES = Rates(
 )  # equal links: the ratio does not depend on their rate
 
 
-def one_rank(wanted: bytes, sent: list[bytes]) -> tuple[float, int, int]:
+def one_rank(wanted: bytes, manifest: bytes, sent: list[bytes]) -> tuple[float, int, int]:
     """What a generator rank does with the layouts that it is sent: seconds, peak bytes of its process, pieces."""
     start = time.perf_counter()
     layout = Layout.decode(wanted)
     holders = {f"trainer rank {rank}": Layout.decode(data) for rank, data in enumerate(sent)}
-    check(layout, holders, complete=True)
-    made = plan(layout, everything(layout), holders, cast=True, seed=layout.digest.hex())
+    needs = check(layout, Layout.decode(manifest))
+    made = plan(layout, needs.missing, holders, cast=True, seed=layout.digest.hex(), needs=needs)
     seconds = time.perf_counter() - start
     with open("/proc/self/status") as lines:
         peak = next(int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM"))
@@ -76,9 +77,10 @@ def main(
     for number in case or range(len(CASES)):
         trainer, generator = (Parallel.parse(f"{side},per_host=8") for side in CASES[number])
         sent = [layout.encoded for layout in placement.layouts(trainer)]
+        manifest = merge({str(rank): Layout.decode(data) for rank, data in enumerate(sent)})
         wanted = max(placement.layouts(generator), key=lambda layout: layout.nbytes)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            seconds, peak, pieces = fresh.submit(one_rank, wanted.encoded, sent).result()
+            seconds, peak, pieces = fresh.submit(one_rank, wanted.encoded, manifest.encoded, sent).result()
         layouts = f"{sum(map(len, sent)) / 1e6:.1f} MB of layouts"
         rows = [
             Row(

@@ -1,6 +1,11 @@
 class LayoutError(ValueError):
     """Names, shapes, dtypes or ranks do not fit together, or boxes leave a gap or overlap."""
 
+    def __init__(self, message: str, tensor: str | None = None, members: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.tensor = tensor
+        self.members = members  # the ids of the trainer ranks that differ from the others on it
+
 
 class Dropped(RuntimeError):
     """This member was dropped from the job. Enter a new publisher or subscriber to join again."""

@@ -15,12 +15,15 @@ class Published(msgspec.Struct, frozen=True, omit_defaults=True):
     closing: bool = False
     finished: bool = False
     misses: int = 0  # how often a reader has come too late for a version
+    # By version: the id of a comparison of replicas, and digests of samples of those that this rank holds.
+    samples: dict[int, tuple[bytes, tuple[int | None, ...]]] = {}
 
 
 class Tally(msgspec.Struct, frozen=True, omit_defaults=True):
     complete: int | None = None
     announced: int | None = None  # what readers are told: `complete`, or an older one while they keep missing
     floor: int | None = None  # an incomplete version below this was skipped by some rank
+    comparing: bool = False  # every rank has published a later version than `complete`
 
 
 class Counter:
@@ -33,16 +36,21 @@ class Counter:
         self._misses = 0
         self._hold, self._hold_until = _FIRST_HOLD, -math.inf
 
-    def decide(self, now: float, statuses: Mapping[str, Published]) -> Tally:
+    def decide(
+        self, now: float, statuses: Mapping[str, Published], manifests: Mapping[int, bytes] | None = None
+    ) -> Tally:
+        """With `manifests`, only the versions that have one can be complete."""
         self.wake = math.inf
         ranks = {member: statuses.get(member, Published()) for member in self._view.members}
         held = {member: dict(status.snapshots) for member, status in ranks.items()}
         common = set.intersection(*(set(versions) for versions in held.values()))
+        newest = max(common, default=None)
+        common &= common if manifests is None else manifests.keys()
         complete = max(common, default=None)
         beyond = [[v for v in versions if complete is None or v > complete] for versions in held.values()]
         floor = max((versions[0] for versions in beyond if versions), default=None)
         if complete is None:
-            return Tally(floor=floor)
+            return Tally(floor=floor, comparing=newest is not None)
 
         announced = complete
         closing = any(status.closing for status in ranks.values())
@@ -63,6 +71,9 @@ class Counter:
             self._hold_until = now + self._hold
         self._misses = misses
         stamp = Stamp(self._view.run, announced)
-        holdings = tuple(Holding(member, stamp, versions[announced]) for member, versions in held.items())
+        manifest = manifests[announced] if manifests else b""
+        holdings = tuple(
+            Holding(member, stamp, versions[announced], manifest) for member, versions in held.items()
+        )
         self.head = Head(stamp, holdings, closing, finished)
-        return Tally(complete, announced, floor)
+        return Tally(complete, announced, floor, newest != complete)

@@ -1,11 +1,13 @@
 """Boxes, layouts, the checks on them, and the planner that says who reads what from whom. No I/O."""
 
 from .boxes import Box, check_rank, disjoint, split, tiles, whole, without
-from .checks import check
+from .checks import Missing, Needs, check, check_comparable, needs, tie_error
 from .layout import Entry, Kind, Layout, Names
+from .manifest import Regions, Replicated, compared, merge, replicated
+from .notes import Notes, Probe
 from .offering import offers
-from .planner import PIECE_BYTES, Missing, Piece, Use
-from .scales import BLOCK, FP8, SCALES, check_scales, scale_box, scale_shape
+from .planner import PIECE_BYTES, Piece, Use
+from .scales import BLOCK, FP8, SCALES, is_quantised_float, scale_box, scale_shape
 from .shard import Shard, unchecked_shard
 
 __all__ = [
@@ -19,19 +21,29 @@ __all__ = [
     "Layout",
     "Missing",
     "Names",
+    "Needs",
+    "Notes",
     "Piece",
+    "Probe",
+    "Regions",
+    "Replicated",
     "Shard",
     "Use",
     "check",
+    "check_comparable",
     "check_rank",
-    "check_scales",
+    "compared",
     "disjoint",
-    "misfit",
+    "is_quantised_float",
+    "merge",
+    "needs",
     "offers",
     "planner",
+    "replicated",
     "scale_box",
     "scale_shape",
     "split",
+    "tie_error",
     "tiles",
     "unchecked_shard",
     "whole",

@@ -1,98 +1,145 @@
-"""Whether what the trainer ranks publish can fill what a generator rank wants."""
+"""Whether a version can fill what a generator rank wants, and from which of its tensors."""
 
 import difflib
 import heapq
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 
 from transport._runtime import DTYPES
 
 from .._errors import LayoutError
-from .boxes import without
-from .layout import Entry, Kind, Layout
-from .offering import offers
+from .boxes import Box, without
+from .layout import Entry, Layout
+from .scales import check_scales, is_quantised_float
+
+Missing = Mapping[str, Sequence[Box]]
 
 
-def check(wanted: Layout, published: Mapping[str, Layout], *, complete: bool) -> None:
-    """Raise a LayoutError for the first misfit. Names and gaps count only if every rank is in `published`."""
-    listed, fitting = offers(published, wanted.entries), set[object]()
+@dataclass(frozen=True)
+class Needs:
+    """What a generator rank must read to hold a version."""
+
+    # By a destination's name. A tied name has an entry if the trainer does not tie it: that is read to be compared.
+    missing: Missing
+    sources: Mapping[str, tuple[str, ...]]  # the published names that will do, where not just its own
+    only_from: Mapping[str, tuple[str, ...]]  # by a published name, the trainer ranks that may supply it
+    ties: Mapping[str, str] = field(default_factory=dict)  # those tied names, and their destinations
+
+
+def check(wanted: Layout, manifest: Layout) -> Needs:
+    """Raise a LayoutError for the first misfit."""
+    published, fitting = manifest.entries, set[object]()
     for name, want in wanted.distinct.items():
-        found = {alias: listed[alias] for alias in wanted.names[name] if listed[alias].kinds}
-        if (case := (want.dtype, want.shape, want.boxes, *found.values())) in fitting:
-            continue
-        fitting.add(case)
-        for alias, offer in found.items():
-            _check_cast(alias, want, _agreed(alias, offer.kinds, want))
-        if not complete:
-            continue
+        found = [published[alias] for alias in wanted.names[name] if alias in published]
         if not found:
-            known = set[str]().union(
-                *(n.positions for n in {lay.entries.names for lay in published.values()})
-            )
-            raise LayoutError(
-                f"no trainer rank publishes {name!r}; the nearest names are {_nearest(name, known)}"
-            )
-        held = {box for offer in found.values() for kind in offer.kinds.values() for box in kind.boxes}
-        if gaps := without(want.boxes, held):
-            raise LayoutError(
-                f"the trainer ranks' shards of {name!r} leave a gap: nobody holds {gaps[0]} of {want.shape}; "
-                "check their offsets and the world size"
-            )
+            nearest = _nearest(name, published)
+            raise LayoutError(f"no trainer rank publishes {name!r}; the nearest names are {nearest}", name)
+        for offer in found:
+            if dispute := manifest.notes.disputes.get(offer.alias_of or offer.name):
+                off = {v.member: (v.shape != want.shape, v.dtype != want.dtype) for v in dispute.variants}
+                odd = tuple(member for member in off if off[member] > min(off.values()))
+                raise LayoutError(dispute.reason, name, odd or dispute.outvoted)
+            case = (want.dtype, want.shape, want.boxes, offer.dtype, offer.shape, offer.boxes)
+            if (case, offer.narrowed_from) not in fitting:
+                fitting.add((case, offer.narrowed_from))
+                if fault := _misfit(want, offer):
+                    raise LayoutError(fault, name)
+    check_scales(wanted, manifest)
+    return needs(wanted, manifest)
 
 
-def _nearest(name: str, known: set[str]) -> list[str]:
+def needs(wanted: Layout, manifest: Layout) -> Needs:
+    published, missing, sources = manifest.entries, {}, {}
+    for name, want in wanted.distinct.items():
+        if not want.boxes:
+            continue
+        missing[name] = want.boxes
+        tensors: dict[
+            str, str
+        ] = {}  # each published tensor behind the destination, and a name that it has here
+        for alias in wanted.names[name]:
+            if alias in published:
+                tensors.setdefault(published[alias].alias_of or alias, alias if tensors else name)
+        for original, key in tensors.items():
+            missing[key] = want.boxes
+            if manifest.names[original] != [key]:
+                sources[key] = tuple(manifest.names[original])
+    only_from = manifest.notes.only_from
+    return Needs(
+        missing,
+        sources,
+        {alias: only_from[name] for name in only_from for alias in manifest.names[name]},
+        {key: wanted.entries[key].alias_of or key for key in missing if key not in wanted.distinct},
+    )
+
+
+def check_comparable(needs: Needs, missing: Missing) -> None:
+    """Raise if all is there but one side of a tie, whose holders have left: waiting would not bring it back."""
+    sides = [(name, other, name in missing, other in missing) for name, other in needs.ties.items()]
+    lopsided = [(name, other) for name, other, *lacking in sides if sum(lacking) == 1]
+    if missing.keys() <= {side for tie in lopsided for side in tie}:
+        raise tie_error(*lopsided[0], "nobody holds one of them any more, so they cannot be compared")
+
+
+def tie_error(name: str, destination: str, fault: str) -> LayoutError:
+    return LayoutError(
+        f"the destination ties {name!r} to {destination!r}, but {fault}; untie them here, or publish only one",
+        destination,
+    )
+
+
+def _nearest(name: str, known: Collection[str]) -> list[str]:
     """difflib is slow, so it sees only those that share the most parts."""
     parts = set(name.split("."))
     likely = heapq.nsmallest(1000, known, key=lambda other: (len(parts ^ set(other.split("."))), other))
     return difflib.get_close_matches(name, likely, cutoff=0.3) or sorted(known)[:3]
 
 
-def _agreed(name: str, found: Mapping[str, Kind], want: Entry) -> Kind:
-    (first_rank, first), *others = found.items()
-    for rank, entry in others:
-        if (entry.shape, entry.dtype) != (first.shape, first.dtype):
-            raise LayoutError(
-                f"the trainer ranks disagree on {name!r}: {first_rank} has dtype {first.dtype} and "
-                f"shape {first.shape}, but {rank} has dtype {entry.dtype} and shape {entry.shape}"
-            )
-    if first.shape != want.shape:
-        raise LayoutError(
-            f"{name!r} is published with shape {first.shape}, but the destination has shape {want.shape}; "
+def _misfit(want: Entry, offer: Entry) -> str | None:
+    if offer.shape != want.shape:
+        return (
+            f"{offer.name!r} is published with shape {offer.shape}, but the destination has shape {want.shape}; "
             "if either is a part of the full tensor, pass it as a Shard"
         )
-    return next((entry for entry in found.values() if entry.narrowed_from), first)
-
-
-def _check_cast(name: str, want: Entry, offer: Kind) -> None:
+    if gaps := without(want.boxes, offer.boxes):
+        return (
+            f"the trainer ranks' shards of {offer.name!r} leave a gap: nobody holds {gaps[0]} of {want.shape}; "
+            "check their offsets and the world size"
+        )
     source, destination = DTYPES[offer.dtype], DTYPES[want.dtype]
     if source == destination:
-        return
-    if not _castable(source, destination):
-        raise LayoutError(
-            f"{name!r} is published with dtype {offer.dtype}, which is not cast to the destination's "
-            f"dtype {want.dtype}; give both the same kind of dtype"
+        return None
+    refused = f"{offer.name!r} is published with dtype {offer.dtype}, which is not cast to the destination's"
+    exponent = source == torch.float8_e8m0fnu  # the type of scales, which mean the same in a wider one
+    if is_quantised_float(destination) or (is_quantised_float(source) and not exponent):
+        return (
+            f"{refused} dtype {want.dtype}: quantised values mean nothing without their scales; give both sides "
+            "the same dtype and the scales, as the publisher's fp8= and rl_bridge.fp8_destinations do"
         )
-    if offer.narrowed_from and not holds_all(source, destination):
-        raise LayoutError(
-            f"{name!r} is narrowed from {offer.narrowed_from} to {offer.dtype} by the publisher's dtype=, "
+    if not _castable(source, destination) or (exponent and destination == torch.float16):
+        return f"{refused} dtype {want.dtype}; give both the same kind of dtype"
+    if offer.narrowed_from and not _holds_all(source, destination):
+        return (
+            f"{offer.name!r} is narrowed from {offer.narrowed_from} to {offer.dtype} by the publisher's dtype=, "
             f"but the destination is the wider {want.dtype}; exempt it with a dtype function"
         )
+    return None
 
 
 def _castable(source: torch.dtype, destination: torch.dtype) -> bool:
     if source.is_complex or destination.is_complex:
         return source.is_complex and destination.is_complex
-    if source.is_floating_point != destination.is_floating_point:
-        return False
+    if source.is_floating_point or destination.is_floating_point:
+        return source.is_floating_point and destination.is_floating_point
     try:
-        lossless = holds_all(destination, source)
-    except (TypeError, NotImplementedError):  # bool, packed and raw-bit dtypes have no range
+        return _holds_all(destination, source)
+    except TypeError:  # bool and raw-bit dtypes have no range
         return False
-    return source.is_floating_point or lossless
 
 
-def holds_all(wide: torch.dtype, narrow: torch.dtype) -> bool:
+def _holds_all(wide: torch.dtype, narrow: torch.dtype) -> bool:
     """Whether `wide` has at least the range and the precision of `narrow`."""
     if wide.is_floating_point:
         a, b = torch.finfo(wide), torch.finfo(narrow)

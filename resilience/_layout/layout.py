@@ -21,6 +21,7 @@ from transport._runtime import DTYPES, msgpack
 
 from .._errors import LayoutError
 from .boxes import Box, whole
+from .notes import NO_NOTES, Notes
 
 _MAX_BYTES = 128 << 20  # of a part of a peer's layout, unpacked: the names of two million tensors
 _MAX_NAMES = 1 << 22
@@ -58,7 +59,7 @@ class Kind(msgspec.Struct, frozen=True, array_like=True, gc=False):
 _counted = msgspec.Meta(max_length=_MAX_NAMES)
 _parts = msgspec.msgpack.Decoder(tuple[bytes, bytes])
 _names: msgspec.msgpack.Decoder[list[str]] = msgspec.msgpack.Decoder(Annotated[list[str], _counted])
-_kinds = msgspec.msgpack.Decoder(tuple[bytes, Annotated[list[Kind], _counted]])
+_kinds = msgspec.msgpack.Decoder(tuple[bytes, Annotated[list[Kind], _counted], Notes])
 
 
 class Names:
@@ -100,6 +101,10 @@ class Entries(Mapping[str, Entry]):
 
 
 class Layout:
+    """The tensors that one process holds or wants: their names, dtypes, full shapes and boxes."""
+
+    notes = NO_NOTES
+
     def __init__(self, entries: Iterable[Entry]) -> None:
         kinds: dict[Kind, int] = {}
         numbers = {
@@ -120,10 +125,13 @@ class Layout:
         return cls._over(Entries(names, numbers.astype(_index_type(distinct))[index], list(distinct)))
 
     @classmethod
-    def _over(cls, entries: Entries) -> "Layout":
+    def _over(cls, entries: Entries, notes: Notes = NO_NOTES) -> "Layout":
         layout = cls.__new__(cls)
-        layout.entries = entries
+        layout.entries, layout.notes = entries, notes
         return layout
+
+    def noted(self, notes: Notes) -> "Layout":
+        return self if notes == self.notes else self._over(self.entries, notes)
 
     @classmethod
     def decode(cls, data: bytes) -> "Layout":
@@ -131,7 +139,7 @@ class Layout:
         try:
             packed_names, rest = msgpack.decode(_parts, data)
             names = _shared_names(packed_names)
-            numbers, kinds = msgpack.decode(_kinds, _unpack(rest))
+            numbers, kinds, notes = msgpack.decode(_kinds, _unpack(rest))
             index = np.frombuffer(numbers, _index_type(kinds))
             if len(index) != len(names.positions) or (len(index) and index.max() >= len(kinds)):
                 raise ValueError("its names and its kinds of tensor do not match")
@@ -142,7 +150,7 @@ class Layout:
             if fault := _fault(kind, entries):
                 name = next((n for n, k in zip(entries, index, strict=True) if k == number), "")
                 raise LayoutError(fault.format(name=name, kind=kind))
-        return cls._over(entries)
+        return cls._over(entries, notes)
 
     @functools.cached_property
     def encoded(self) -> bytes:
@@ -154,7 +162,7 @@ class Layout:
         return xxhash.xxh3_128_digest(msgspec.msgpack.encode((self.entries.names.digest, self._rest())))
 
     def _rest(self) -> object:
-        return self.entries.index.tobytes(), self.entries.kinds
+        return self.entries.index.tobytes(), self.entries.kinds, self.notes
 
     @functools.cached_property
     def distinct(self) -> dict[str, Entry]:

@@ -15,13 +15,14 @@ from typing import NamedTuple
 import msgspec
 
 from .boxes import Box, disjoint, tiled, without
+from .checks import Missing, Needs, needs
 from .cover import Owners, cover
 from .layout import Kind, Layout
+from .manifest import merge
 from .offering import Offer, offers
 
 PIECE_BYTES = 4 << 20  # the unit of load balancing, and of what is fetched again after a fault
 _COMMON_BYTES = 1 << 20  # less than this is not worth sharing between the ranks of a host
-Missing = Mapping[str, Sequence[Box]]  # by the name of a distinct destination
 
 
 class Piece(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -38,7 +39,7 @@ class Use(msgspec.Struct, frozen=True, gc=False):
 
     piece: Piece
     fills: tuple[str, ...]
-    # Destinations that are tied to this name but filled from another tensor, which must then be equal.
+    # Tied names whose destination is filled from another tensor, which must then be equal to this one.
     checks: tuple[str, ...]
 
 
@@ -97,7 +98,7 @@ def everything(wanted: Layout) -> Missing:
 def remaining(missing: Missing, arrived: Iterable[Use]) -> Missing:
     filled = defaultdict(list)
     for use in arrived:
-        for name in use.fills:
+        for name in use.fills + use.checks:
             filled[name].append(use.piece.box)
     less = functools.cache(without)
     return {
@@ -108,14 +109,21 @@ def remaining(missing: Missing, arrived: Iterable[Use]) -> Missing:
 
 
 def plan(
-    wanted: Layout, missing: Missing, holders: Mapping[str, Layout], *, cast: bool, seed: str = ""
+    wanted: Layout,
+    missing: Missing,
+    holders: Mapping[str, Layout],
+    *,
+    cast: bool,
+    seed: str = "",
+    needs: Needs | None = None,
 ) -> Plan:
     """Fetch each missing element once, spread evenly over the holders that have it.
 
     Only what the trainer published may be `cast`: a copy could have been rounded already. Receivers plan
-    alone, and `seed` makes them break ties differently. The same arguments give the same plan anywhere.
+    alone, and `seed` makes them break ties differently. The same arguments give the same plan anywhere. Without
+    `needs`, which come from a manifest, these holders are taken to be all that there is.
     """
-    batches = _batch(wanted, missing, holders, cast, seed)
+    batches = _batch(wanted, missing, holders, cast, seed, needs or _ties(wanted, holders))
     reads: dict[str, list[Use]] = defaultdict(list)
     for holder, kind, shard, part, _, demands in _share(batches):
         cuts = list(_cut(kind, shard, part))
@@ -124,54 +132,56 @@ def plan(
         ]
     lacking, less = {name: tuple(boxes) for name, boxes in missing.items()}, functools.cache(_unheld)
     for (offer, _), demands in batches.items():
-        for name in (name for demand in demands for name in demand.fills):
+        for name in (name for demand in demands for name in demand.fills + demand.checks):
             lacking[name] = less(lacking[name], offer)
     return Plan(dict(reads), {name: list(boxes) for name, boxes in lacking.items() if boxes})
 
 
 def shares(wanted: Layout, holders: Mapping[str, Layout], *, seed: str) -> Iterator[Share]:
     """The plan for all of `wanted` from the trainer, without an object for each piece."""
-    return _share(_batch(wanted, everything(wanted), holders, True, seed))
+    ties = _ties(wanted, holders)
+    return _share(_batch(wanted, ties.missing, holders, True, seed, ties))
+
+
+def _ties(wanted: Layout, holders: Mapping[str, Layout]) -> Needs:
+    tied: dict[str, None] = {}
+    for layout in (wanted, *holders.values()):
+        for number, kind in enumerate(layout.entries.kinds):
+            if kind.alias_of:
+                names = itertools.compress(layout.entries, layout.entries.index == number)
+                tied |= dict.fromkeys([kind.alias_of, *names])
+    return needs(wanted, merge(holders, names=tied)) if tied else Needs(everything(wanted), {}, {})
 
 
 def _batch(
-    wanted: Layout, missing: Missing, holders: Mapping[str, Layout], cast: bool, seed: str
+    wanted: Layout, missing: Missing, holders: Mapping[str, Layout], cast: bool, seed: str, needs: Needs
 ) -> _Batches:
     order = sorted(holders)
     random.Random(seed).shuffle(order)
-    tied = {kind.alias_of for held in holders.values() for kind in held.entries.kinds if kind.alias_of}
-    listed = offers(
-        {holder: holders[holder] for holder in order},
-        itertools.chain(tied, *(wanted.names[name] for name in missing)),
-    )
+    sources = {name: needs.sources.get(name) or (name,) for name in missing}
+    listed = offers({holder: holders[holder] for holder in order}, itertools.chain(*sources.values()))
 
     @functools.cache
-    def usable(offer: Offer, shape: tuple[int, ...], dtype: str) -> tuple[Offer, set[str | None]]:
-        kinds = {
-            holder: kind
-            for holder, kind in offer.kinds.items()
-            if kind.boxes and kind.shape == shape and dtype in ("", kind.dtype)
-        }
-        return Offer(kinds), {kind.alias_of for kind in kinds.values()}
+    def usable(offer: Offer, shape: tuple[int, ...], dtype: str, allowed: tuple[str, ...] | None) -> Offer:
+        fitting = {h: kind for h, kind in offer.kinds.items() if allowed is None or h in allowed}
+        return Offer(
+            {h: k for h, k in fitting.items() if k.boxes and k.shape == shape and dtype in ("", k.dtype)}
+        )
 
     demands: dict[tuple[str, str], _Demand] = {}
     for name, boxes in missing.items():
-        want = wanted.distinct[name]
-        dtype = "" if cast else want.dtype
-        sources: dict[str, None] = {}
-        for alias in wanted.names[name]:
-            if originals := usable(listed[alias], want.shape, dtype)[1]:
-                sources[(next(iter(originals)) if len(originals) == 1 else None) or alias] = None
-        unfilled = tuple(boxes)
-        for source in sources:
-            offer = usable(listed[source], want.shape, dtype)[0]
-            demand = demands.setdefault((source, dtype), _Demand(source, offer))
-            if unfilled:
-                demand.fills += (name,)
-            else:
-                demand.checks += (name,)
-            if len(sources) > 1:
-                unfilled = _unheld(unfilled, demand.offer)
+        want = wanted.distinct.get(name) or wanted.entries[name]
+        dtype, unfilled = "" if cast else want.dtype, tuple(boxes)
+        for source in sources[name]:
+            offer = usable(listed[source], want.shape, dtype, needs.only_from.get(source) if cast else None)
+            if offer.kinds and unfilled:
+                demand = demands.setdefault((source, dtype), _Demand(source, offer))
+                if want.alias_of:
+                    demand.checks += (name,)
+                else:
+                    demand.fills += (name,)
+                if len(sources[name]) > 1:
+                    unfilled = _unheld(unfilled, offer)
 
     batches: _Batches = defaultdict(list)
     for demand in demands.values():

@@ -36,6 +36,7 @@ class Holding(msgspec.Struct, frozen=True, array_like=True, gc=False):
     member: str
     stamp: Stamp
     digest: bytes
+    manifest: bytes = b""  # the digest of the version's manifest, which every holder can describe
 
 
 class Standing(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -130,6 +131,7 @@ class Tip(msgspec.Struct, frozen=True, omit_defaults=True):
 
 class Holders(msgspec.Struct, frozen=True):
     ranks: tuple[tuple[str, bytes], ...]  # each trainer rank's id, and its layout's digest
+    manifest: bytes = b""
 
 
 class Setback(msgspec.Struct, frozen=True, array_like=True):
@@ -150,7 +152,7 @@ class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
         """The same group once it has applied a later version, if nothing else has happened."""
         if applied is None or applied == self.applied:
             return self
-        holdings = tuple([Holding(holding.member, applied, holding.digest) for holding in self.holdings])
+        holdings = tuple([Holding(h.member, applied, h.digest, h.manifest) for h in self.holdings])
         return replace(self, applied=applied, holdings=holdings)
 
 

@@ -165,7 +165,8 @@ class Roster:
         if HEAD not in self.records:
             return None
         tip = records.decode(HEAD, self.records[HEAD].value, Tip)
-        holdings = tuple([Holding(member, tip.stamp, digest) for member, digest in self._holders.ranks])
+        ranks, manifest = self._holders.ranks, self._holders.manifest
+        holdings = tuple([Holding(member, tip.stamp, digest, manifest) for member, digest in ranks])
         return Head(tip.stamp, holdings, tip.closing, tip.finished)
 
     def _advance(self, team: str) -> None:

@@ -70,7 +70,7 @@ def _head(roster: Roster, head: Head) -> dict[str, Put | None]:
     if roster.head and (head == roster.head or head.stamp < roster.head.stamp):
         return {}  # the head never goes back, or a superseded run would be applied
     writes: dict[str, Put | None] = {HEAD: Put(encode(Tip(head.stamp, head.closing, head.finished)))}
-    holders = encode(Holders(tuple((holding.member, holding.digest) for holding in head.holdings)))
+    holders = encode(Holders(tuple((h.member, h.digest) for h in head.holdings), head.holdings[0].manifest))
     if HOLDERS not in roster.records or roster.records[HOLDERS].value != holders:
         writes[HOLDERS] = Put(holders)
     return writes

@@ -5,19 +5,18 @@ A first sync, a late join, a failover and a reshard are all this one loop.
 
 import asyncio
 import functools
+import random
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 import anyio
 
-from resilience._layout import check_scales
 from transport import BackendUnavailable, TransportError
 from transport._link import Settings
 from transport._runtime import in_thread, together
 
-from .. import LayoutError
 from .._agreement import Failure, Fault
-from .._layout import Layout, Missing, check, misfit, planner
+from .._layout import Layout, Missing, Needs, check, check_comparable, planner, tie_error
 from .._membership import TRAINER, Holding, Member, Membership
 from .intake import Intake, Writer
 from .live import CHANGED, Live
@@ -51,12 +50,14 @@ class Request:
     # Without staging, a version is first only reserved, and later fetched through the writer.
     reserve: bool = False
     writer: Writer | None = None
+    manifest: Layout | None = None  # that of the version in `own`
 
 
 @dataclass
 class Fetched:
     landings: list[Landing] = field(default_factory=list)
     reserved: bool = False  # some of it has yet to be read
+    manifest: Layout | None = None
 
 
 class Fetcher:
@@ -67,6 +68,9 @@ class Fetcher:
         self.plans_made = 0
         self._membership, self._serve = membership, serve
         self._layouts: dict[bytes, Layout] = {}
+        self._checked: tuple[bytes, Layout, Needs] | None = (
+            None  # a layout's digest, and a manifest that fits it
+        )
         self._steps: dict[Hashable, _Step] = {}  # those of the last fetch, which own the staging memory
 
     async def fetch(self, request: Request) -> Fetched:
@@ -78,12 +82,13 @@ class Fetcher:
         await self.sources.prune()
         target, fetched = request.target, Fetched()
         untried = {holding.member: holding for holding in request.holdings}
-        self._layouts = {
-            h.digest: self._layouts[h.digest] for h in untried.values() if h.digest in self._layouts
-        }
-        missing = planner.everything(target.layout)
+        digests = {digest for holding in request.holdings for digest in (holding.digest, holding.manifest)}
+        self._layouts = {digest: layout for digest, layout in self._layouts.items() if digest in digests}
         failures: _Failures = {}
-        key: tuple[Hashable, ...] = (target.layout.digest,)  # names what is missing, by how that came about
+        fetched.manifest, needs = await self._check(request, untried, failures)
+        missing = needs.missing
+        # Names what is missing, by how that came about.
+        key: tuple[Hashable, ...] = (target.layout.digest, fetched.manifest and fetched.manifest.digest)
         used: set[Hashable] = set()
         while (tier := self._nearest(untried)) and (missing or not used):
             failed = await _each(tier, functools.partial(self._describe, request))
@@ -92,7 +97,7 @@ class Fetcher:
                 used.add(key)
                 if key not in self._steps:
                     self._keep_steps(used)  # free before allocating
-                    self._steps[key] = await self._plan(request, missing, tier)
+                    self._steps[key] = await self._plan(request, needs, missing, tier)
                 step, before = self._steps[key], len(fetched.landings)
                 reads = [holding for holding in tier if holding.member in step.routes]
                 failed = await _each(reads, functools.partial(self._read, request, step, fetched))
@@ -105,19 +110,16 @@ class Fetcher:
             for member in failed or [holding.member for holding in tier]:
                 del untried[member]
         self._keep_steps(used)
+        if missing and not failures:
+            check_comparable(needs, missing)
         if missing:
             raise self._why(missing, failures, everyone_answered=not untried)
+        if fetched.reserved and needs.ties:
+            raise tie_error(*next(iter(needs.ties.items())), "without staging they cannot be compared")
         fetched.landings = landings = [landing for landing in fetched.landings if landing.views]
         if any(landing.has_checks or not landing.prepared(target) for landing in landings):
             await in_thread(lambda: _prepare(landings, target))
         return fetched
-
-    def suspects(self, error: LayoutError, request: Request) -> tuple[str | None, tuple[str, ...]]:
-        """The tensor that did not fit in the last fetch, and any holders that differ on it from the others."""
-        wanted = request.target.layout
-        name = misfit.tensor_in(str(error), wanted)
-        published = {h.member: self._layouts[h.digest] for h in request.holdings if h.digest in self._layouts}
-        return name, misfit.odd_holders(name, wanted, published) if name else ()
 
     async def aclose(self) -> None:
         self._steps, self.intakes = {}, {}
@@ -149,20 +151,34 @@ class Fetcher:
         least = min(alive.values(), default=None)
         return [holdings[member] for member, away in alive.items() if away == least]
 
-    async def _plan(self, request: Request, missing: Missing, tier: list[Holding]) -> _Step:
+    async def _check(
+        self, request: Request, untried: dict[str, Holding], failures: _Failures
+    ) -> tuple[Layout | None, Needs]:
+        """Check the destinations against the version's manifest, which any of its holders can describe."""
+        wanted = request.target.layout
+        while (tier := self._nearest(untried)) and (holding := random.choice(tier)).manifest:
+            failures |= await _each([holding], functools.partial(self._describe, request, manifest=True))
+            if (manifest := self._layouts.get(holding.manifest)) is None:
+                del untried[holding.member]
+                continue
+            if self._checked is None or self._checked[:2] != (wanted.digest, manifest):
+                self._checked = (
+                    wanted.digest,
+                    manifest,
+                    await in_thread(functools.partial(check, wanted, manifest)),
+                )
+            return self._checked[1:]
+        return None, Needs(planner.everything(wanted), {}, {})  # a trainer's own state has no manifest
+
+    async def _plan(self, request: Request, needs: Needs, missing: Missing, tier: list[Holding]) -> _Step:
         roster, wanted = self._membership.roster, request.target.layout
         layouts = {holding.member: self._layouts[holding.digest] for holding in tier}
         first = roster.members.get(tier[0].member) or roster.departed[tier[0].member]
-        published = {roster.label(member): layouts[member] for member in reversed(layouts)}
-        complete = len(tier) == first.world_size
 
         def plan() -> _Step:
-            check_scales(wanted, published)
-            if first.team == TRAINER:
-                check(wanted, published, complete=complete)
             # Replicas of one layout plan alike, and so can relay to each other.
             made = planner.plan(
-                wanted, missing, layouts, cast=first.team == TRAINER, seed=wanted.digest.hex()
+                wanted, missing, layouts, cast=first.team == TRAINER, seed=wanted.digest.hex(), needs=needs
             )
             routes = {
                 member: Route(uses, layouts[member], request.place, wanted.nbytes)
@@ -173,16 +189,18 @@ class Fetcher:
         self.plans_made += 1
         return await in_thread(plan)
 
-    async def _describe(self, request: Request, holding: Holding) -> None:
-        if holding.digest in self._layouts:
+    async def _describe(self, request: Request, holding: Holding, *, manifest: bool = False) -> None:
+        digest = holding.manifest if manifest else holding.digest
+        own = request.manifest if manifest else request.own and request.own.layout
+        if digest in self._layouts:
             return
-        if request.own and request.own.layout.digest == holding.digest:
-            self._layouts[holding.digest] = request.own.layout
+        if own and own.digest == digest:
+            self._layouts[digest] = own
         elif holding.member == self._membership.me.id:
             raise Refused(CHANGED)
         else:
             source = await self.sources.connect(holding.member, holding.member)
-            self._layouts[holding.digest] = await source.describe(holding.digest)
+            self._layouts[digest] = await source.describe(digest)
 
     async def _read(self, request: Request, step: _Step, fetched: Fetched, holding: Holding) -> None:
         route = step.routes[holding.member]
@@ -206,12 +224,6 @@ class Fetcher:
             fetched.landings.append(mapped or arrived)
             self.received.nbytes += route.wanted.nbytes if mapped else 0
         if request.reserve and not mapped:
-            if route.unstaged.has_checks:
-                tied = next(use for use in route.uses if use.checks)
-                raise LayoutError(
-                    f"the destination ties {tied.piece.name!r} to {tied.checks[0]!r}, and the trainer does not; "
-                    "without staging they cannot be compared, so tie them there or publish only one"
-                )
             fetched.reserved = True
             fetched.landings.append(route.unstaged)
         return None

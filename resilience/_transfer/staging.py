@@ -9,8 +9,7 @@ import torch
 from transport._runtime import DTYPES, Copies, bits
 from transport._runtime.cuda import streams
 
-from .. import LayoutError
-from .._layout import Use
+from .._layout import Use, tie_error
 from .fingerprints import Fill, Fingerprinter
 from .shard_buffer import ShardBuffer
 from .target import Target
@@ -71,15 +70,13 @@ def check_ties(landings: list[Landing], target: Target) -> None:
             fills[name].append((use.piece, view))
     for use, view in staged:
         for name in use.checks:
-            dtype = DTYPES[target.layout.entries[name].dtype]
-            for piece, other in fills[name]:
+            entry = target.layout.entries[name]
+            destination, dtype = entry.alias_of or name, DTYPES[entry.dtype]
+            for piece, other in fills[destination]:
                 if (box := piece.box.intersect(use.piece.box)) and not _equal(
                     view[box.slices(use.piece.box)], other[box.slices(piece.box)], dtype
                 ):
-                    raise LayoutError(
-                        f"the destination ties {use.piece.name!r} to {piece.name!r}, but the published tensors "
-                        "differ; untie them here, or tie them on the trainer"
-                    )
+                    raise tie_error(name, destination, "the published tensors differ")
 
 
 def _equal(one: torch.Tensor, other: torch.Tensor, dtype: torch.dtype) -> bool:

@@ -12,6 +12,7 @@ from .checksums import (
     Question,
     Readable,
     Unreadable,
+    checksum,
 )
 from .counters import Counters, OperationStatistics, PeerStatistics, Statistics, lag, statistics
 from .front import Front, drive, label, seconds, whole_number
@@ -43,6 +44,7 @@ __all__ = [
     "Sample",
     "Statistics",
     "Unreadable",
+    "checksum",
     "drive",
     "entered",
     "front",

@@ -8,6 +8,8 @@ from typing import Literal, Self
 
 import torch
 
+from resilience import LayoutError
+from resilience._layout import is_quantised_float
 from resilience._membership import TRAINER, Member, new_id
 from resilience._transfer import Frozen, InPlace, Live, Narrowing, ShardBuffer, check_no_overlap
 from transport._link import LEASE
@@ -256,6 +258,10 @@ def _narrowing(dtype: torch.dtype | Callable[[str], torch.dtype | None] | None) 
         return None
 
     def checked(wanted: object, what: str) -> torch.dtype | None:
+        if isinstance(wanted, torch.dtype) and is_quantised_float(wanted):
+            raise LayoutError(
+                f"{what} is {wanted}, whose values mean nothing without scales: use fp8= instead"
+            )
         if wanted is None or (isinstance(wanted, torch.dtype) and wanted.is_floating_point):
             return wanted
         raise TypeError(f"{what} must be a floating-point torch.dtype or None, not {wanted!r}")

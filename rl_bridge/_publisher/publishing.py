@@ -19,11 +19,14 @@ from resilience._transfer import CHANGED, DeltaPolicy, Frozen, Lendable, Live, R
 from transport._runtime import Lock, Tasks, within
 
 from .._member import Counters, Held, Joining, Readable, Role
+from .comparing import Comparer
 from .readable import readable
+from .replicas import Replicas
 from .snapshots import Snapshot, Snapshots
 from .tracking import Ticket, Tracking
 
 log = logging.getLogger("rl_bridge")
+_NEWS = 0.25  # seconds in which a leaving rank expects to hear that all have published its last version
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Policy:
 
 
 class Publishing(Role):
+    """A trainer rank's side on the I/O thread: its place in the trainer, its snapshots and their readers."""
+
     def __init__(self, joining: Joining, me: Member, policy: Policy) -> None:
         super().__init__(joining, me)
         self.snapshots = Snapshots(policy.max_snapshots)
@@ -44,7 +49,9 @@ class Publishing(Role):
         self.membership.duty = self._announce
         self._team = Team(self.membership, Published, Tally, self.react)
         self.retention = Retention()
-        self._counter: Counter | None = None
+        self._replicas = Replicas(self.membership, self.snapshots)
+        self._counter: Counter | None = None  # these two on the first rank only
+        self._comparer: Comparer | None = None
         self._misses = 0
         self._closing = self._finished = self._stopped = False
         self._filling: list[int] = []  # the buffer that is being reused, which readers should keep mapped
@@ -59,7 +66,7 @@ class Publishing(Role):
     ) -> Ticket:
         """`take` fills a snapshot, in the memory that it is given if that fits. A timeout discards no full one."""
 
-        async def fill() -> tuple[View | None, Frozen | Live]:
+        async def fill() -> tuple[View | None, Snapshot]:
             await self._admit(version, turn)
             # The weights belong to the run as it is now, whatever happens during the copy.
             seat, tally = self._view, self._team.order
@@ -68,17 +75,19 @@ class Publishing(Role):
             )
             reusable = [self.snapshots.make_room(self._needed, announced)]
             self._filling = [stock.buffer.id for stock in reusable if stock and stock.buffer]
-            return seat, await take(reusable.pop())
+            snapshot = Snapshot(await take(reusable.pop()), version)
+            snapshot.sample = await self._replicas.sample(snapshot.holding.stock)
+            return seat, snapshot
 
         async with contextlib.AsyncExitStack() as turn:
-            seat, holding = await within(timeout, fill, late)
+            seat, snapshot = await within(timeout, fill, late)
             await anyio.lowlevel.checkpoint_if_cancelled()
             ticket = self.tracking.begin(version)
             if seat and not seat.active and seat.spoiled:
                 # Its number may be one that the broken run has used, so nothing may take it for that version.
                 ticket.abandon()
                 return ticket
-            holding.sent, snapshot = ticket.sent, Snapshot(holding, version)
+            snapshot.holding.sent = ticket.sent
             if seat:
                 snapshot.seat(seat.run, seat.term)
                 ticket.delivery.run, ticket.term = seat.run, seat.term
@@ -154,12 +163,16 @@ class Publishing(Role):
             self._enter(view)
         if view and view.active:
             self._adopt(view)
-            current = [
-                (s.version, s.holding.layout.digest) for s in self.snapshots.all if s.term == view.term
-            ]
-            self._team.report(Published(tuple(current), self._closing, self._finished, self._misses))
-            if self._counter:
-                self._team.announce(self._counter.decide(time.monotonic(), self._team.statuses))
+            current = [s for s in self.snapshots.all if s.term == view.term]
+            held = tuple((s.version, s.holding.layout.digest) for s in current)
+            samples = {s.version: s.sample for s in current if s.sample}
+            self._team.report(Published(held, self._closing, self._finished, self._misses, samples))
+            if self._counter and self._comparer:
+                statuses = self._team.statuses
+                self._comparer.observe(statuses)
+                self._team.announce(
+                    self._counter.decide(time.monotonic(), statuses, self._comparer.manifests)
+                )
                 for member, status in self._team.statuses.items():
                     if status.snapshots:
                         self._team.note_progress(member, view.run, status.snapshots[-1][0])
@@ -170,7 +183,10 @@ class Publishing(Role):
     def _enter(self, view: View | None) -> None:
         self.retention.enter(view, self.membership.roster.head, self.snapshots.all)
         self._team.enter(view if view and view.active else None)
-        self._counter = Counter(view) if view and self._team.leading else None
+        self._counter = self._comparer = None
+        if view and self._team.leading:
+            self._counter = Counter(view)
+            self._comparer = Comparer(self.membership, view, self._team.tasks, self.react)
 
     def _adopt(self, view: View) -> None:
         """What was published while the other ranks were still joining belongs to the term that they form."""
@@ -208,6 +224,8 @@ class Publishing(Role):
         self.react()
         version = self.tracking.last.delivery.version if self.tracking.last else None
         with self.membership.recorder.operation("linger", version=version):
+            if self.tracking.last and not self.tracking.groups.live and self.membership.me.world_size > 1:
+                await self._await_comparison(self.tracking.last)
             await self.changed.until(lambda: self.membership.error or not self._outstanding())
 
     def _outstanding(self) -> bool:
@@ -227,6 +245,20 @@ class Publishing(Role):
             return head.stamp.version == ticket.delivery.version
         return bool(self.tracking.lacking(head.stamp))
 
+    async def _await_comparison(self, ticket: Ticket) -> None:
+        """The ranks that stay can serve a version later only if this one has had its replicas compared."""
+        membership, team = self.membership, self._team
+
+        def over() -> bool:
+            cut_off = membership.error or team.cut_off or not membership.store
+            return bool(cut_off or ticket.complete or self.tracking.hopeless(ticket))
+
+        with anyio.move_on_after(_NEWS):
+            await self.changed.until(over)
+        await self.changed.until(lambda: over() or not (team.order and team.order.comparing))
+        if team.order and team.order.complete == ticket.delivery.version:
+            await self.changed.until(lambda: over() or not team.view)
+
     async def stop(self) -> None:
         self._stopped = True
         self.react()
@@ -238,7 +270,8 @@ class Publishing(Role):
         self.snapshots.all, self.retention.complete = [], None
 
     def layout(self, digest: bytes) -> Layout | None:
-        return next((s.holding.layout for s in self.snapshots.all if s.holding.layout.digest == digest), None)
+        own = (s.holding.layout for s in self.snapshots.all if s.holding.layout.digest == digest)
+        return next(own, self._replicas.manifests.get(digest))
 
     def find(self, read: Read) -> Lendable | Failure:
         if self.membership.error:

@@ -17,6 +17,7 @@ class Snapshot:
         self.stamp: Stamp | None = None  # both unknown until this rank has a seat
         self.term: int | None = None
         self.passed_over = 0
+        self.sample: tuple[bytes, tuple[int | None, ...]] | None = None  # of what other ranks hold too
 
     def seat(self, run: int, term: int) -> None:
         self.stamp, self.term = Stamp(run, self.version), term

@@ -7,6 +7,7 @@ from dataclasses import replace
 import anyio
 
 from resilience._agreement import Offer
+from resilience._layout import Layout
 from resilience._membership import Holding, Stamp
 from resilience._transfer import Fetched, Fetcher, Landing, Live, Refused, Request, ShardBuffer, Target
 from transport import PeerLost
@@ -23,6 +24,7 @@ class Applying:
         self.state = State.EMPTY
         self.target: Target | None = None  # the last one that was written whole
         self.written: Offer | None = None  # what it was written with
+        self.manifest: Layout | None = None  # of that version
         self.live: Live | None = None
         self._lends = lends
         self._sample: tuple[ShardBuffer, Sample] | None = None
@@ -47,7 +49,9 @@ class Applying:
     def holding(self, member: str) -> Holding | None:
         """What these weights can serve to others."""
         stamp, live = self.stamp, self.live
-        return Holding(member, stamp, live.layout.digest) if stamp and live and live.valid else None
+        if stamp and live and live.valid and self.manifest:
+            return Holding(member, stamp, live.layout.digest, self.manifest.digest)
+        return None
 
     def holder_of(self, stamp: Stamp | None) -> Live | None:
         return self.live if self.stamp == stamp else None
@@ -86,7 +90,7 @@ class Applying:
             state = "are as they were" if self.stamp else "are unusable until the next sync"
             raise PeerLost(f"the version could not be read, and the weights {state}: {error}") from None
         self.target, self.written, self.live = target, offer, Live(target.stock)
-        self.live.valid = self._lends and not streamed
+        self.manifest, self.live.valid = fetched.manifest, self._lends and not streamed
         self.note(Event.FINISH)
         return self.live
 

@@ -112,15 +112,21 @@ class Rounds:
             event.tensors = len(target.layout.entries)
             own, place = self._applying.holder_of(order.stamp), self._shaping.place(target)
             round.request = Request(
-                target, place, order.holdings, order.strict, own, reserve=not self._stages
+                target,
+                place,
+                order.holdings,
+                order.strict,
+                own,
+                reserve=not self._stages,
+                manifest=self._applying.manifest,
             )
             round.fetched = await self._fetcher.fetch(round.request)
         except Refused as refusal:
             log.info("a fetch has failed: %s", refusal)
             return refusal.failure
         except Exception as error:
-            if isinstance(error, LayoutError) and round.request:
-                event.tensor, event.names = self._fetcher.suspects(error, round.request)
+            if isinstance(error, LayoutError):
+                event.tensor, event.names = error.tensor, error.members
             if order.strict and isinstance(error, LayoutError):
                 self._membership.recorder.end(event, error, CANCELLED)
                 return Failure(Fault.STALE, str(error))  # no source was asked whether a mended version is out

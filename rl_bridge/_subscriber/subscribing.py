@@ -302,8 +302,9 @@ class Subscribing(Role):
     # Serving, and leaving
 
     def layout(self, digest: bytes) -> Layout | None:
-        target = self.applying.target
-        return target.layout if target and target.layout.digest == digest else None
+        target, manifest = self.applying.target, self.applying.manifest
+        layouts = (target and target.layout, manifest)
+        return next((layout for layout in layouts if layout and layout.digest == digest), None)
 
     def find(self, read: Read) -> Lendable | Failure:
         if read.intake is not None:

@@ -15,6 +15,7 @@ from resilience._layout import planner
 from resilience._layout.boxes import disjoint, tiles, whole
 from resilience._layout.checks import check
 from resilience._layout.layout import Entry, Layout
+from resilience._layout.manifest import merge
 from resilience._layout.planner import everything, plan, remaining
 
 shapes = st.lists(st.integers(1, 7), min_size=0, max_size=3).map(tuple)
@@ -147,7 +148,7 @@ def test_tensors_that_are_planned_as_a_batch_each_get_their_own_boxes(data, shap
             assert torch.equal(mask(shape, lacking.get(name, [])).clamp(max=1), want * (1 - has))
         fits &= any(name in h.entries for h in held) and not (want * (1 - has)).any()
     with contextlib.nullcontext() if fits else pytest.raises(LayoutError, match=r"gap|no trainer rank"):
-        check(wanted, holders, complete=True)
+        check(wanted, merge(holders))
 
 
 @given(st.lists(st.integers(0, 100), min_size=1, max_size=6), st.integers(1, 30), st.integers(1, 20))

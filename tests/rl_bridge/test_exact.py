@@ -170,7 +170,7 @@ def test_an_fp32_router_among_narrowed_weights_arrives_bit_for_bit(url):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
 def test_the_destination_decides_the_cast(url, backend, dtype):
     source, target = torch.randn(50, 3), torch.zeros(3, 50, dtype=dtype).t()
     with job(url, [{"w": target}], backend=backend) as sync:

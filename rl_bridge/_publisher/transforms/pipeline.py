@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from resilience._layout import Layout
+from resilience._layout import Layout, Notes
 from resilience._transfer import Describer, Narrowing, ShardBuffer
 
 from ..._weights import Rename, Trained, Weights, Which, chooser, renamer, trained
@@ -32,7 +32,8 @@ class Pipeline:
         self._rename, self._merge, self._narrowing = renamer(rename), lora == "merged", narrowing
         self._chosen = None if fp8 is False else chooser(fp8)
         self._describer = Describer(narrowing)
-        self._layout: Layout | None = None
+        self._bare: Layout | None = None
+        self._layout: Layout | None = None  # the same, with its notes
         self._recipe: tuple[list[object], Recipe] | None = None
 
     def prepare(self, weights: Weights) -> Prepared:
@@ -42,9 +43,14 @@ class Pipeline:
             prepared = Prepared(copied.layout, copied, None)
         else:
             prepared = self._computed(found)
-        if prepared.layout is not self._layout:
-            self._layout, self.mostly_frozen = prepared.layout, found.mostly_frozen()
-        return prepared
+        notes = Notes(tuple(sorted(found.buffers)))
+        if self._layout is None or prepared.layout is not self._bare or notes != self._layout.notes:
+            self._bare, self._layout = prepared.layout, prepared.layout.noted(notes)
+            self.mostly_frozen = found.mostly_frozen()
+        copied = (
+            prepared.copied if prepared.computation else ShardBuffer(self._layout, prepared.copied.tensors)
+        )
+        return Prepared(self._layout, copied, prepared.computation)
 
     def _computed(self, found: Trained) -> Prepared:
         dtypes: dict[str, torch.dtype | None] = {}

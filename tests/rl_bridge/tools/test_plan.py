@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from resilience._layout.boxes import whole
 from resilience._layout.checks import check
 from resilience._layout.layout import Layout
+from resilience._layout.manifest import merge
 from resilience._layout.planner import everything, plan
 from rl_bridge import models
 from rl_bridge._tools.cli import app
@@ -133,7 +134,7 @@ def test_a_layout_covers_the_model_and_the_command_counts_what_the_planner_would
 
     sent, pieces = Counter(), []
     for wanted in Placement(model).layouts(Parallel.parse("tp=4,ep=2")):
-        check(wanted, held, complete=True)
+        check(wanted, merge(held))
         reads = plan(wanted, everything(wanted), held, cast=True, seed=wanted.digest.hex()).reads
         sent.update({holder: sum(2 * use.piece.box.numel for use in uses) for holder, uses in reads.items()})
         pieces.append(sum(map(len, reads.values())))

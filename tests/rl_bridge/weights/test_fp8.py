@@ -142,8 +142,8 @@ def test_a_block_of_tiny_values_stays_finite(url):
 @pytest.mark.parametrize(
     ("dtype", "scales", "message"),
     [
-        (torch.bfloat16, torch.zeros(2, 1), "has dtype bfloat16"),
-        (torch.float8_e4m3fnuz, torch.zeros(2, 1), "has dtype float8_e4m3fnuz"),
+        (torch.bfloat16, torch.zeros(2, 1), "destination's dtype bfloat16"),
+        (torch.float8_e4m3fnuz, torch.zeros(2, 1), "destination's dtype float8_e4m3fnuz"),
         (FP8, None, "no destination for 'w_scale_inv'"),
         (FP8, torch.zeros(2, 1).bfloat16(), "not float32"),
         (FP8, Shard(torch.zeros(1, 1), (2, 1), (0, 0)), r"lacks the blocks \[1:2, 0:1\]"),

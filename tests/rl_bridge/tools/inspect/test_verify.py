@@ -71,10 +71,9 @@ MODES = {
     "streamed": ({"backend": "tcp"}, {}, None),
     "narrower destination": ({}, {}, torch.bfloat16),
     "wider destination": ({}, {}, torch.float64),
-    "narrowed twice": ({"dtype": torch.bfloat16}, {}, torch.float8_e4m3fn),
     "no staging": ({"backend": "tcp"}, {"staging": False}, torch.float16),
     "no snapshot": ({"snapshot": False}, {}, None),
-    "no snapshot, narrowed twice": ({"snapshot": False, "dtype": torch.bfloat16}, {}, torch.float8_e4m3fn),
+    "no snapshot, narrowed": ({"snapshot": False, "dtype": torch.bfloat16}, {}, torch.bfloat16),
 }
 
 
