@@ -7,6 +7,7 @@ from .formation import ranked
 from .meeting import MeetingStore, sweep
 from .member import DIED, Membership, new_id
 from .records import (
+    DUPLICATE,
     LEFT,
     MEETING,
     MEMBER,
@@ -31,6 +32,7 @@ from .witness import Witness
 
 __all__ = [
     "DIED",
+    "DUPLICATE",
     "LEFT",
     "MEETING",
     "MEMBER",

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from .records import MEETING, TRAINER, Member, View
-from .roster import Roster
+from .records import MEETING, TRAINER, Member, View, is_group
+from .roster import SILENT, Roster
 
 
 def restored_key(view: View) -> str:
@@ -28,7 +28,8 @@ def conflicts(roster: Roster, team: str) -> dict[str, tuple[Member, str]]:
             if first and (how := _disagreement(member, first)):
                 clash = first, how
             elif member.rank is not None and (twin := ranks.get((member.world_size, member.rank))):
-                clash = twin, f"{member.label} is a duplicate: a live process at {twin.address} has that rank"
+                taken = f"a live process at {twin.address} has that rank"
+                clash = twin, f"{member.label} is a duplicate: {taken}. {remedy(team)}"
         if clash:
             found[member.id] = clash
         elif member.rank is not None:
@@ -38,6 +39,34 @@ def conflicts(roster: Roster, team: str) -> dict[str, tuple[Member, str]]:
             if first is None and not leftover and not member.reconfigured:
                 first = member
     return found
+
+
+def remedy(team: str) -> str:
+    """For a duplicate."""
+    return "Start each rank once" + (", and give each replica its own group=" if is_group(team) else "")
+
+
+def seat_free(roster: Roster, me: Member, held: View | None) -> bool:
+    """Whether nobody has taken the place of a member that was dropped. `held` is the last view that seated it."""
+    stored, others = roster.views.get(me.team), roster.teams.get(me.team, {}).values()
+    twin = any((m.rank, m.world_size) == (me.rank, me.world_size) and not m.leaving for m in others)
+    if me.leaving or (twin and me.rank is not None):
+        return False
+    if held is None:
+        return me.team != TRAINER or stored is None or not stored.active or me.id in stored.seats
+    if me.team != TRAINER:
+        heir = dict(enumerate(stored.seats if stored else ())).get(held.seats.index(me.id))
+        return heir not in roster.members
+    # Once another run has begun or is forming, this rank's weights must never be published again.
+    same_run = stored is not None and (stored.origin, stored.run) == (held.origin, held.run)
+    newcomers = any(m.id not in held.seats and m.rank is not None and not m.returns for m in others)
+    return same_run and not newcomers and not _overtaken(roster, held)
+
+
+def lacks_only_silent(roster: Roster, view: View) -> bool:
+    """Whether the trainer's run could still go on, if the ranks that it has lost came back."""
+    absent = [roster.departed.get(member) for member, _ in view.whole if member not in view.seats]
+    return bool(absent) and all(member is None or member.gone == SILENT for member in absent)
 
 
 def _disagreement(member: Member, other: Member) -> str | None:
@@ -157,6 +186,10 @@ def _counts(roster: Roster, seats: tuple[str | None, ...]) -> tuple[int, ...]:
     return tuple(roster.members[seat].reconfigured if seat else 0 for seat in seats)
 
 
+def _seated(view: View) -> tuple[tuple[str, int], ...]:
+    return tuple((seat, count) for seat, count in zip(view.seats, view.reconfigured, strict=True) if seat)
+
+
 def _with_run(roster: Roster, before: View | None, view: View, now: float) -> View:
     """Decide whether the trainer's new view goes on with the run, and with the term, of the one before."""
     view = replace(view, reconfigured=_counts(roster, view.seats))
@@ -167,8 +200,12 @@ def _with_run(roster: Roster, before: View | None, view: View, now: float) -> Vi
         # A store that came back empty may have lost the only record that the run had a version.
         doubtful = restored_key(before) in roster.records
         view = replace(view, spoiled=before.spoiled or doubtful or not lost <= set(before.veterans))
+        whole = () if doubtful else _seated(before) if before.active else before.whole
         if not view.active:
-            return view
+            return replace(view, whole=whole)
+        view = replace(view, whole=())
+        if _seated(view) == whole and not _overtaken(roster, before):
+            return replace(view, spoiled=False)  # the very same processes, so the run and the term go on
     if before and not _overtaken(roster, before):
         counts = dict(zip(before.seats, before.reconfigured, strict=True))
         if any(

@@ -15,15 +15,16 @@ from msgspec.structs import replace
 
 from transport import PeerLost
 from transport._link import Server, Service, sockets
-from transport._runtime import recording
+from transport._runtime import fault_point, recording
 from transport._runtime.recorder import FAILED, Recorder
 
 from .._errors import Dropped, LayoutError
 from . import formation, questions, transactions
 from .probes import Probes
-from .records import LEFT, MEMBER, VIEW, Member, View
-from .roster import Roster
-from .session import Session
+from .records import DUPLICATE, LEFT, MEMBER, TRAINER, VIEW, Member, View
+from .roster import SILENT, Roster
+from .session import BARRED_SECONDS, Session
+from .state import MemberState, News
 from .store import Store, Txn
 from .summary import Summariser
 from .witness import Witness, owner
@@ -31,6 +32,7 @@ from .witness import Witness, owner
 log = logging.getLogger("resilience")
 DIED = "has died: its connection closed, and its port is gone"
 _RENEWALS = 5  # in each lease
+_RETURN = 1.0  # seconds that a rank may take to join again once its stall is over
 
 
 def new_id() -> str:
@@ -38,6 +40,10 @@ def new_id() -> str:
 
 
 class Membership(Session):
+    """A session that has a record in the job, keeps its lease, and answers on a port of its own."""
+
+    may_return = True  # after it was dropped for silence
+
     def __init__(self, url: str, token: bytes, lease: float, me: Member, address: str | None) -> None:
         super().__init__(url, token, lease)
         self.me = replace(me, lease=lease, host=self.host)
@@ -53,12 +59,18 @@ class Membership(Session):
             questions.answer, my_id=me.id, topics=self.topics
         )
         self.may_grow: Callable[[], bool] = lambda: True
+        self.on_return: Callable[[], None] = lambda: None  # to a team that has gone on without it
         self.duty: Callable[[], Txn | None] = lambda: None  # the owner's own record
-        self._probes = Probes(self, lambda member: self.expel([member.id], DIED))
+        self._probes = Probes(self, self._on_death)
         self.writing_view = False
         self._lease_id = 0
-        self._registered = self._admitted = self._lapsed = self._stalled = False
-        self._ticked = time.monotonic()
+        self._state = MemberState.NEW
+        self._ticked = self._renewed = time.monotonic()
+        self._stall = 0.0  # its length, while the member is in doubt
+        self._seat: View | None = None  # the last view that it had a seat in
+        self._refused: str | None = None
+        self._waited_in: str | None = None
+        self._dead: dict[str, Member] = {}  # and not yet expelled
         self._settled_at = 0.0
         self._probed = -1
         self._reformed: object = None
@@ -75,28 +87,32 @@ class Membership(Session):
         await self.open()
         while clash := formation.conflicts(self.roster, self.me.team).get(self.me.id):
             other, how = clash
-            self.outage = f"{how}, and that process does not answer"
+            self._outage = f"{how}, and that process does not answer"
             alive = await self._probes.probe(other)
             if alive is False:
                 await self.expel([other.id], DIED)
             elif alive and formation.conflicts(self.roster, self.me.team).get(self.me.id) == clash:
+                if (other.rank, other.world_size) == (self.me.rank, self.me.world_size):
+                    self._refused = (
+                        f"{DUPLICATE} of the one at {other.address}. {formation.remedy(other.team)}"
+                    )
                 raise LayoutError(how)
             else:
                 await self.changed.wait(0.1)  # if it is frozen, its lease will end
             self.check()
-        self._admitted = True
+        self._hear(News.RANK_FREE)
         await self.write(self._reform)
         self.tasks.start(self._keep_books)
         await recording.save(self.recorder)
 
     async def confirm(self) -> None:
         """Raise if this member was dropped. After a stall, first give the store a lease to say so."""
-        if self._stalled or self._lapsed or time.monotonic() - self._ticked > self.lease:
+        if self._state.in_doubt or time.monotonic() - self._ticked > self.lease:
             self._tick()
             with anyio.move_on_after(self.lease):
-                await self.changed.until(lambda: self.error or not (self._stalled or self._lapsed))
+                await self.changed.until(lambda: self.error or not self._state.in_doubt)
             if self.store is None:  # it has had its chance, and later calls must not wait for it again
-                self._stalled = self._lapsed = False
+                self._hear(News.STORE_AWAY)
         self.check()
 
     async def update(self, **fields: Any) -> None:
@@ -110,18 +126,27 @@ class Membership(Session):
             with anyio.move_on_after(self.lease):
                 await self.update()
                 await self.write(self._reform)
+        # Collectives hold the other ranks back during a stall, so they get here just as that rank wakes.
+        if (
+            (view := self.view)
+            and self._waited_in != view.id
+            and formation.lacks_only_silent(self.roster, view)
+        ):
+            self._waited_in = view.id
+            with anyio.move_on_after(_RETURN):
+                await self.changed.until(lambda: not self.view or self.view.active)
 
     async def leave(self, reason: str = LEFT) -> None:
         """Say goodbye if the store is there. Otherwise the lease says it."""
-        reason = self.recorder.clean(reason)  # it may quote the caller's error, and all members will read it
+        reason = self.recorder.clean(
+            self._refused or reason
+        )  # it may quote the caller's error, and all members will read it
         self.recorder.close(detail=reason)
         with anyio.CancelScope(shield=True):
             await self._probes.tasks.stop()
             with anyio.move_on_after(min(self.lease, 2.0)), contextlib.suppress(Exception):
-                if self.store and self._admitted:
+                if self.store:
                     await self.expel([self.me.id], reason)
-                elif self.store:
-                    await self.write(lambda: Txn({MEMBER + self.me.id: None}))
             await self.aclose()
             await self._probes.tasks.stop()
             await self.server.aclose()
@@ -130,8 +155,8 @@ class Membership(Session):
     def notify(self) -> None:
         if self.error:
             self._probes.tasks.cancel()
-        elif self._admitted and self._probed != self.roster.structure:
-            self._probed = self.roster.structure
+        elif self._state.admitted and self._probed != self.roster.structure:
+            self._probed, self._seat = self.roster.structure, self.view or self._seat
             self._probes.follow(self.roster, self.me)
         super().notify()
 
@@ -144,6 +169,25 @@ class Membership(Session):
 
     def lost_store(self, error: PeerLost) -> None:
         self.recorder.note("store", FAILED, str(error))
+        if self._state.admitted:
+            self._probes.follow(self.roster, self.me, host=True)
+        for member in self._dead.values():
+            self._witness.note_death(member, DIED)
+
+    @property
+    def outage(self) -> str:
+        deaths = [f"{member.label} has died or exited" for member in self._dead.values() if not self.store]
+        return "; ".join([*deaths, self._outage])
+
+    async def _on_death(self, member: Member) -> None:
+        """The store may have died with it, and then nobody else will say so."""
+        self._dead[member.id] = member
+        try:
+            if self.store is None:
+                self._witness.note_death(member, DIED)
+            await self.expel([member.id], DIED)
+        finally:
+            del self._dead[member.id]
 
     def fail(self, error: Exception) -> None:
         if not (self.error or self.recorder.closed):
@@ -156,8 +200,9 @@ class Membership(Session):
     def doubtful(self) -> bool:
         if (last := self.roster.departed.get(self.me.id)) and MEMBER + self.me.id in self.roster.records:
             raise self._dropped(last.gone)
-        self._lapsed = self.me.id not in self.roster.members
-        return self._lapsed
+        if lapsed := self.me.id not in self.roster.members:
+            self._hear(News.RECORD_GONE)
+        return lapsed
 
     async def enter(self, store: Store, roster: Roster) -> None:
         if not self.me.address:
@@ -173,44 +218,87 @@ class Membership(Session):
                     roster.apply(await store.changes())
             if record := roster.records.get(MEMBER + self.me.id):
                 self._lease_id = record.lease  # an attempt whose answer was lost may be the one that landed
-        self._registered, self._lapsed, self._stalled = True, False, False
+        self._hear(News.REGISTERED)
+        self._renewed = time.monotonic()
         self._probed, self._reformed = -1, None
 
     async def _register(self, store: Store, roster: Roster) -> int | None:
         self._tick()
-        if self._registered:
-            if why := transactions.verdict(self.roster, roster, self.me, stalled=self._stalled):
-                raise self._dropped(why)
-            self.me = replace(self.me, settling=True)
-            # A member with a longer lease takes longer to notice that the store went away.
-            longest = max([self.lease, *(member.lease for member in self.roster.members.values())])
-            self._settled_at = time.monotonic() + longest
+        first = self._state is MemberState.NEW
+        why = None if first else transactions.verdict(self.roster, roster, self.me, stalled=bool(self._stall))
+        if why:
+            self._return(roster, why)
+        elif not first:
+            self._settle()
         self._lease_id = await store.grant(self.lease)
-        return await store.commit(transactions.restore(self.roster, roster, self.me, self._lease_id))
+        return await store.commit(
+            transactions.come_back(roster, self.me, self._lease_id)
+            if why
+            else transactions.restore(self.roster, roster, self.me, self._lease_id)
+        )
+
+    def _settle(self) -> None:
+        """Have the others wait for those who may be on their way back too."""
+        self.me = replace(self.me, settling=True)
+        # A member with a longer lease takes longer to notice that the store went away.
+        longest = max([self.lease, *(member.lease for member in self.roster.members.values())])
+        self._settled_at = time.monotonic() + longest
+
+    def _return(self, roster: Roster, why: str) -> None:
+        """Get ready to join again under the same id, or raise `Dropped`."""
+        me, stored = self.me, roster.views.get(self.me.team)
+        recent = time.monotonic() - self._renewed < BARRED_SECONDS  # or an exclusion may have been forgotten
+        if not (why == SILENT and self.may_return and recent and formation.seat_free(roster, me, self._seat)):
+            raise self._dropped(why)
+        log.warning(
+            "%s was dropped after it had been %s, and is joining again. To avoid that, raise lease= (now %g s)",
+            me.label,
+            f"stalled for {self._stall:.1f} s (a call held the GIL, or the process was stopped)"
+            if self._stall
+            else "cut off from the job",
+            self.lease,
+        )
+        self._witness.note_departure(me, why)
+        fault_point("member.returning")
+        self.me = replace(me, returns=me.returns + 1)
+        if stored != self._seat:
+            self.on_return()
+        elif me.team == TRAINER and me.world_size > 1:
+            self._settle()  # nobody has rewritten the view, so all its ranks were silent
 
     def _dropped(self, reason: str | None) -> Dropped:
-        if not (reason or "").startswith("left "):  # its own goodbye is no news
+        if not self.recorder.closed:  # its own goodbye is no news
             log.warning("dropped from the job: %s %s", self.me.label, reason)
             self._witness.note_departure(self.me, reason or "")
         return Dropped(
             f"{self.me.label} was dropped from the job: it {reason}. Enter a new one to join again"
         )
 
+    def _hear(self, news: News) -> None:
+        self._state = self._state.after(news)
+        if not self._state.in_doubt:
+            self._stall = 0.0
+
     def _tick(self) -> None:
         now = time.monotonic()
-        self._stalled |= now - self._ticked > self.lease * (1 - 1 / _RENEWALS)
+        if now - self._ticked > self.lease * (1 - 1 / _RENEWALS):
+            self._stall = max(self._stall, now - self._ticked)
+            self._hear(News.STALL)
         self._ticked = now
 
     async def _renew(self) -> None:
         while True:
             self._tick()
-            doubted = self._stalled
+            doubted = self._state is MemberState.STALLED
             with anyio.move_on_after(self.lease / _RENEWALS) as interval:
                 with contextlib.suppress(PeerLost):
-                    # An answer that was on its way before a stall says nothing about the time since.
-                    if self.store and await self.store.renew(self._lease_id) and doubted:
-                        self._stalled = False
-                        self.changed.notify()
+                    if self.store and await self.store.renew(self._lease_id):
+                        self._renewed = self._ticked
+                        if (
+                            doubted
+                        ):  # an answer that was on its way before a stall says nothing of the time since
+                            self._hear(News.RENEWED)
+                            self.changed.notify()
                 if self.me.settling and time.monotonic() > self._settled_at:
                     self.me = replace(self.me, settling=False)
                     self.changed.notify()
@@ -223,6 +311,8 @@ class Membership(Session):
         roster = self.roster
         if roster.members.get(self.me.id, self.me) != self.me:
             return transactions.register(roster, self.me, self._lease_id)
+        if self.me.returns and not self.view and self.me.id in formation.conflicts(roster, self.me.team):
+            raise self._dropped(SILENT)  # a replacement has come at the same moment
         if txn := self.duty():
             return txn
         tidies, run = roster.first == self.me.id, roster.head and roster.head.stamp.run

@@ -16,7 +16,7 @@ from transport._link import Connection, Service
 from transport._runtime import NobodyListens, Tasks
 
 from .._errors import Dropped
-from .records import Member
+from .records import TRAINER, Member
 from .roster import Roster
 from .session import Session
 
@@ -43,11 +43,14 @@ class Probes:
         connection.post(_Identity(my_id))
         await connection.receive(_identities)
 
-    def follow(self, roster: Roster, me: Member) -> None:
+    def follow(self, roster: Roster, me: Member, *, host: bool = False) -> None:
+        """With `host`, also watch the trainer's first rank, which is where a coordinator usually runs."""
         members, ring = roster.members, roster.ring
         at = bisect.bisect(ring, me.id)
         following = (ring[at : at + _NEIGHBOURS] + ring[:_NEIGHBOURS])[:_NEIGHBOURS]
-        chosen = {i for i in following if i != me.id and self._session.reaches(members[i])}
+        if host and TRAINER in roster.views:
+            following += roster.views[TRAINER].members[:1]
+        chosen = {i for i in following if i != me.id and i in members and self._session.reaches(members[i])}
         for member_id in self._watching.keys() - chosen:
             self._watching.pop(member_id).cancel()
         for member_id in chosen - self._watching.keys():

@@ -17,10 +17,12 @@ FORMAT = 1
 
 # Keys. A team is the trainer's ranks, or the ranks of one generator group.
 MEMBER, VIEW, PROGRESS, STEP, MEETING = "member/", "view/", "progress/", f"{QUIET}step/", "meeting/"
+BARRED = "barred/"  # with an excluded member's id. The value is the reason, as text
 HEAD, HOLDERS, SUMMARY = "head", "holders", "summary"
 TRAINER = ""  # the trainer's team; a group's name is never empty
 TRAINING = "\0ntp"  # with a number after it, the team of a replica; a group's name is printable
 LEFT = "left the job"
+DUPLICATE = "was refused as a duplicate"  # how the reason begins for a process whose rank was taken
 
 
 class Stamp(msgspec.Struct, frozen=True, order=True, array_like=True, gc=False):
@@ -81,6 +83,7 @@ class Member(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     handover: Holding | None = None
     standing: Standing | None = None
     gone: str | None = None  # why it is no longer a member
+    returns: int = 0  # how often it has joined again after it was dropped for silence
 
     @property
     def label(self) -> str:
@@ -105,6 +108,9 @@ class View(msgspec.Struct, frozen=True, omit_defaults=True):
     reconfigured: tuple[int, ...] = ()
     veterans: tuple[str, ...] = ()  # members that are left over from an earlier run
     spoiled: bool = False  # a member that was not a veteran is gone
+    whole: tuple[
+        tuple[str, int], ...
+    ] = ()  # while it lacks ranks: the last full set, and their `reconfigured`
 
     @property
     def members(self) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """A connection to the store that comes back by itself, and the roster that it keeps current."""
 
+import contextlib
 import functools
 import ipaddress
 import logging
@@ -25,6 +26,7 @@ from .store import QUIET, Record, Store, StoreFull, Txn
 log = logging.getLogger("resilience")
 _RETRY, _LONGEST_RETRY = 0.05, 0.5
 _STEADY = 1.0  # seconds that a connection must last for the next retry to be quick
+BARRED_SECONDS = 3600.0  # for which the store remembers an exclusion
 _BATCH = 64  # writes in one transaction
 
 
@@ -49,11 +51,16 @@ class Session:
         self.host = _host_id()
         self.roster = Roster()
         self.store: Store | None = None
-        self.outage = f"no answer from {url}"
+        self._outage = f"no answer from {url}"
         self.error: Exception | None = None  # final
         self.changed = Signal()
         self.on_change: Callable[[], None] = lambda: None
         self.tasks = Tasks(self.fail)
+
+    @property
+    def outage(self) -> str:
+        """Why the store is away, or why this process cannot join yet."""
+        return self._outage
 
     async def open(self) -> None:
         self.tasks.start(self._run)
@@ -110,6 +117,15 @@ class Session:
         ids = list(members)
         for at in range(0, len(ids), _BATCH):
             await self.write(functools.partial(self._expulsion, ids[at : at + _BATCH], reason))
+
+    async def try_to_bar(self, members: Iterable[str], reason: str) -> None:
+        """Expel some of these, so that even one that is frozen and misses the news does not come back."""
+        with contextlib.suppress(PeerLost):
+            if store := self.store:
+                lease = await store.grant(BARRED_SECONDS)
+                live = [member for member in members if member in self.roster.members][: _BATCH // 2]
+                if txn := transactions.expel(self.roster, live, reason, barred_under=lease):
+                    await self.attempt(store, txn)
 
     def _expulsion(self, members: list[str], reason: str) -> Txn | None:
         return transactions.expel(self.roster, members, reason)
@@ -171,7 +187,7 @@ class Session:
             except TransportError as error:
                 if not (opened or isinstance(error, PeerLost)):
                     raise
-                self.outage = str(error)
+                self._outage = str(error)
                 delay = await self._back_off(delay)
                 continue
             since = time.monotonic()
@@ -193,9 +209,9 @@ class Session:
             except PeerLost as error:
                 if isinstance(error, StoreFull) and not opened:
                     raise
-                if str(error) != self.outage or time.monotonic() - since > _STEADY:
+                if str(error) != self._outage or time.monotonic() - since > _STEADY:
                     log.warning("%s; going on without it until it is back", error)
-                self.outage = str(error)
+                self._outage = str(error)
                 self.lost_store(error)
             finally:
                 self.store = None

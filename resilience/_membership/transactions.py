@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from .formation import next_view, restored_key
 from .records import (
+    BARRED,
     HEAD,
     HOLDERS,
     MEETING,
@@ -35,13 +36,15 @@ def register(roster: Roster, me: Member, lease: int) -> Txn:
     return _given(roster, {MEMBER + me.id: Put(encode(me), lease)})
 
 
-def expel(roster: Roster, members: Iterable[str], reason: str) -> Txn | None:
+def expel(roster: Roster, members: Iterable[str], reason: str, barred_under: int = 0) -> Txn | None:
     """The records stay, with the reason in them, until their leases end."""
     writes: dict[str, Put | None] = {
         MEMBER + i: Put(encode(replace(roster.members[i], gone=reason)), roster.records[MEMBER + i].lease)
         for i in members
         if i in roster.members
     }
+    if barred_under:
+        writes |= {BARRED + key.removeprefix(MEMBER): Put(reason.encode(), barred_under) for key in writes}
     return _given(roster, writes) if writes else None
 
 
@@ -111,6 +114,8 @@ def tidy(roster: Roster, me: Member) -> Txn | None:
 
 def verdict(before: Roster, now: Roster, me: Member, *, stalled: bool) -> str | None:
     """For a member whose record is not live: why it was dropped, or None if the store is to blame."""
+    if barred := now.records.get(BARRED + me.id):
+        return barred.value.decode()
     if me.id in now.departed and now.departed[me.id].gone != SILENT:
         return now.departed[me.id].gone
     # Another record that has lasted shows that the store was there for those who could reach it.
@@ -124,6 +129,11 @@ def verdict(before: Roster, now: Roster, me: Member, *, stalled: bool) -> str | 
         mine and stored and me.id in mine.seats and me.id not in stored.seats and not _behind(stored, mine)
     )
     return SILENT if stalled or others_stayed or unseated else None
+
+
+def come_back(roster: Roster, me: Member, lease: int) -> Txn:
+    """After a drop for silence. It lands only while the view in which the seat was free stands."""
+    return _given(roster, {MEMBER + me.id: Put(encode(me), lease)}, VIEW + me.team)
 
 
 def restore(before: Roster, now: Roster, me: Member, lease: int) -> Txn:

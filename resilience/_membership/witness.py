@@ -13,6 +13,8 @@ def owner(me: Member) -> Owner:
 
 
 class Witness:
+    """Turns changes of the roster into events of one member's flight recorder."""
+
     def __init__(self, recorder: Recorder, me: Member) -> None:
         self._recorder, self._id, self._team = recorder, me.id, me.team
         self._known: dict[str, Member] = {}
@@ -73,6 +75,11 @@ class Witness:
         if member := self._known.pop(member_id, None):
             last = roster.departed.get(member_id)
             self.note_departure(member, (last and last.gone) or SILENT)
+
+    def note_death(self, member: Member, why: str) -> None:
+        """One that this member has seen for itself, while the store is away."""
+        if self._known.pop(member.id, None):
+            self.note_departure(member, why)
 
     def note_departure(self, member: Member, why: str) -> None:
         self._note(member, "left" if why == LEFT else "dropped", why)

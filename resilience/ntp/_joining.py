@@ -5,12 +5,14 @@ from .._membership import DIED, MEMBER, Member, Membership
 
 
 class TrainingMembership(Membership):
+    may_return = False  # the others have trained on, so it must join as a newcomer and fetch their state
+
     async def open(self) -> None:
         await super().open()
         # If all ranks of a job died, their records would lend the next one their seats, and say that it had
         # begun and lost its state.
         while (eldest := self._eldest(leavers=True)).id != self.me.id and self.reaches(eldest):
-            self.outage = f"{eldest.label} does not answer at {eldest.address}"
+            self._outage = f"{eldest.label} does not answer at {eldest.address}"
             if alive := await self._probes.probe(eldest):
                 break
             await (self.changed.wait(0.1) if alive is None else self.expel([eldest.id], DIED))

@@ -29,6 +29,7 @@ from transport._link import LEASE, job_token
 from transport._runtime import within
 
 from .._member import Front, label, seconds, whole_number
+from .observer import unreachable
 from .text import plain
 
 _MARK = f"{MEETING}observer/"
@@ -84,7 +85,9 @@ def describe(roster: Roster, member: records.Member) -> Member:
     return Member(member.id, group, rank, size, state, epoch, version, member.address, member.domain, role)
 
 
-class _Core(Session):
+class _Watching(Session):
+    """The part of a `Job` that lives on the I/O thread."""
+
     def __init__(self, url: str, token: bytes, timeout: float | None) -> None:
         super().__init__(url, token, LEASE)
         self.watches: weakref.WeakSet[Changes] = weakref.WeakSet()
@@ -125,7 +128,7 @@ class _Core(Session):
                     f"{group!r} is both a training replica and a generator group; rename the group"
                 )
             while any(member.id in self._known for member in chosen):  # the store may restart meanwhile
-                await self.expel([member.id for member in chosen], reason)
+                await self.try_to_bar([member.id for member in chosen], reason)
                 await self._certain()
             return chosen
 
@@ -157,7 +160,7 @@ class _Core(Session):
     def _late(self) -> str:
         if self.store:
             return f"{self.url} does not answer, or members are still returning after its outage"
-        return f"cannot reach the job: {self.outage}"
+        return unreachable(self)
 
     async def _keep_time(self) -> None:
         while True:
@@ -197,7 +200,7 @@ class _Core(Session):
                 if new and record.id in refused:
                     continue
                 self._known[record.id] = (member := describe(self.roster, record)), record
-                if new and not record.settling:
+                if new and (record.returns or not record.settling):
                     yield Change("joined", member.group, member, member.epoch, f"{record.label} has joined")
 
     def _regroupings(self) -> Iterator[Change]:
@@ -231,7 +234,7 @@ def _choose(members: list[Member], group: str | None, rank: int | None) -> list[
 class Changes:
     """The changes since `Job.watch` was called, as an async iterator that ends when the job is closed."""
 
-    def __init__(self, front: Front[_Core]) -> None:
+    def __init__(self, front: Front[_Watching]) -> None:
         self._front, self._core = front, front.core
         self._pending: deque[Change] = deque()
         front.soon(self._core.watches.add, self)
@@ -260,7 +263,7 @@ class Job:
     def __init__(self, url: str, *, token: str | bytes | None = None, timeout: float | None = 10.0) -> None:
         check_url(url)
         secret, timeout = job_token(token), seconds("timeout", timeout)
-        self._front = Front("job", lambda: _Core(url, secret, timeout))
+        self._front = Front("job", lambda: _Watching(url, secret, timeout))
 
     async def __aenter__(self) -> Self:
         await self._front.enter()

@@ -9,6 +9,7 @@ import anyio
 import msgspec
 
 from resilience._membership import Member, Roster, Session, questions
+from resilience._membership.store import is_etcd
 from transport import PeerLost, ProtocolError, TransportError
 from transport._link import LEASE, check_seconds, job_token
 from transport._runtime import IoThread, msgpack, within
@@ -39,7 +40,7 @@ class Observer(Session):
         await within(self.timeout, super().open, self._late)
 
     def _late(self) -> str:
-        return f"{self.url} does not answer" if self.store else f"cannot reach the job: {self.outage}"
+        return f"{self.url} does not answer" if self.store else unreachable(self)
 
     async def ask(self, member: Member, topic: str, body: bytes = b"", *, work: float = 0.0) -> bytes:
         """Raises `TransportError`. The member has `work` more seconds to answer, as long as it is not silent."""
@@ -70,6 +71,17 @@ class Observer(Session):
             for _ in range(min(_AT_ONCE, len(waiting))):
                 workers.start_soon(worker)
         return results, errors
+
+
+def unreachable(session: Session) -> str:
+    text = f"cannot reach the job: {session.outage}"
+    if is_etcd(session.url):
+        return text
+    return (
+        f"{text}. If the address is right, the process that hosts the coordinator has died, ended or frozen: "
+        "under launched(host=True), that is trainer rank 0. `rl-bridge trace DIR` tells which, "
+        "if the job ran with RL_BRIDGE_TRACE_DIR=DIR"
+    )
 
 
 def decoded(answer: bytes, kind: type[T]) -> T:

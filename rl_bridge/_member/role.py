@@ -11,7 +11,7 @@ import anyio
 
 from resilience._agreement import Failure
 from resilience._layout import Layout
-from resilience._membership import LEFT, Member, Membership
+from resilience._membership import LEFT, Member, Membership, is_group
 from resilience._transfer import Lendable, Read, Serving
 from transport import Closed
 from transport._link import Settings
@@ -47,7 +47,7 @@ class Role(abc.ABC):
         self.membership = Membership(
             joining.url, self.settings.token, self.settings.lease, me, joining.address
         )
-        self.membership.on_change = self.react
+        self.membership.on_change, self.membership.on_return = self.react, self._returned
         self.serving = Serving(self.membership, self.settings, self)
         self.changed = self.membership.changed
         self._hasher, self._reporter = Hasher(self), Reporter(self)
@@ -71,6 +71,11 @@ class Role(abc.ABC):
             self._alarm.notify()
         self._wake = wake
         self.changed.notify()
+
+    def _returned(self) -> None:
+        me = self.membership.me
+        if is_group(me.team) and me.world_size > 1:
+            self.trouble = f"{me.label} was silent for its whole lease, and its group has changed since"
 
     async def linger(self) -> None:
         """Before a clean exit, see that nothing is lost by it."""

@@ -118,12 +118,12 @@ class Tracking:
     def why_late(self, ticket: Ticket, min_groups: int) -> str:
         delivery = ticket.delivery
         text = f"version {delivery.version} has reached {len(delivery.delivered)} groups"
+        if self._membership.store is None:  # then no group can report, so none is to blame
+            return f"{text} that this rank has heard of; {self._membership.outage}"
         if delivery.late:
             text += f"; late: {', '.join(map(repr, sorted(delivery.late)))}"
         else:
             text += f" of min_groups={min_groups}; no other group has applied it"
-        if self._membership.store is None:
-            return f"{text}; {self._membership.outage}"
         return text if ticket.complete else f"{text}; not every trainer rank has published it"
 
     def keeping_up(self, max_lag: int | None) -> tuple[list[str], list[str]]:

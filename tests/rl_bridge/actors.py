@@ -93,8 +93,10 @@ class _Rank:
 
 
 class Trainer(_Rank):
-    def __init__(self, parent, url, mib=0, salt=0, replicated=False, **options):
+    def __init__(self, parent, url, mib=0, salt=0, replicated=False, hosts=False, **options):
         super().__init__(parent)
+        if hosts:
+            self.stack.enter_context(blocking.Coordinator(url))
         self.mib, self.salt, self.replicated = mib, salt, replicated
         self.member = self.stack.enter_context(blocking.Publisher(url, **options))
 

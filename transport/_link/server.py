@@ -68,7 +68,8 @@ class Server:
         while True:
             await anyio.wait_readable(listener)
             try:
-                self._tasks.start(self._serve, *listener.accept())
+                sock, peer = listener.accept()
+                self._tasks.start(self._serve, descriptors.own(sock), peer)
             except (BlockingIOError, ConnectionAbortedError):
                 pass
             except OSError as error:

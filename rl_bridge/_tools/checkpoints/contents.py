@@ -13,7 +13,7 @@ class _Asking(Session):
     async def entries(self, settings: Settings) -> list[Entry]:
         while True:
             self.check()
-            self.outage = "no live member holds a complete version"
+            self._outage = "no live member holds a complete version"
             members, versions = self.roster.members, catalog(self.roster, ()).versions
             holdings = versions[max(versions)] if versions else ()
             published = [holding for holding in holdings if members[holding.member].team == TRAINER]
@@ -24,7 +24,7 @@ class _Asking(Session):
                     await _describe(self, member, digest, settings) for digest, member in holders.items()
                 ]
             except (TransportError, Refused) as error:
-                self.outage = str(error)
+                self._outage = str(error)
             else:
                 if layouts:
                     return _distinct(layouts)

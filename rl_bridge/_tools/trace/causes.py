@@ -36,7 +36,8 @@ def causes(story: Story) -> Causes:
     )
     stalls = [f for f in (*unpublished(story), *unapplied(story)) if f.actor.team not in explained]
     found, result = [*direct, *stalls, *losses(story)], Causes()
-    for finding in sorted(found, key=lambda f: (f.weak, f.time)):
+    duplicates = [f for f in found if f.actor.duplicate]  # they cause nothing, and nothing mends them
+    for finding in sorted((f for f in found if not f.actor.duplicate), key=lambda f: (f.weak, f.time)):
         if any(_same(finding.actor, other.actor) and _repeats(finding, other) for other in result.first):
             continue
         if _healed(story, finding.actor):
@@ -58,6 +59,7 @@ def causes(story: Story) -> Causes:
         if end and cause.kind in ("stall", "slow"):
             result.first[index] = end
             result.followed.remove(end)
+    result.first += duplicates
     return result
 
 

@@ -3,7 +3,7 @@
 import math
 import re
 
-from resilience._membership import DIED, SILENT, TRAINER
+from resilience._membership import DIED, DUPLICATE, SILENT, TRAINER
 from transport._runtime.recorder import OPEN
 
 from .evidence import NO_ANSWER
@@ -30,6 +30,8 @@ def kind_of(actor: Actor) -> str | None:
         return "died"
     if why in (SILENT, NO_ANSWER):
         return "frozen"
+    if why.startswith(DUPLICATE):
+        return "duplicate"
     if why.startswith("kept the other training ranks waiting"):
         return "stuck"
     if why.startswith("stayed slower"):
@@ -73,6 +75,8 @@ def first_loss(story: Story, team: str) -> float:
 def _reason(actor: Actor, kind: str) -> str:
     if kind == "died":
         return f"{actor.label} died {_doing(actor)}: its process was killed, or crashed"
+    if kind == "duplicate":
+        return f"a second process started as {actor.label}, and {actor.why}"
     if kind == "frozen":
         sign = "does not answer" if actor.why == NO_ANSWER else "was silent for its whole lease"
         return (

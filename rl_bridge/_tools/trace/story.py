@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from resilience._membership import DIED, TRAINER, TRAINING, Member, Stamp
+from resilience._membership import DIED, DUPLICATE, TRAINER, TRAINING, Member, Stamp
 from transport._link import LEASE
 from transport._runtime.recorder import DONE, FAILED, Dump, Event
 
@@ -47,6 +47,12 @@ class Actor:
     @property
     def generates(self) -> bool:
         return self.team != TRAINER and not self.team.startswith(TRAINING)
+
+    @property
+    def duplicate(self) -> bool:
+        """It never had the rank that it claimed, so it says nothing about the one that has."""
+        close = self.last("close")
+        return (close.detail if close else self.why).startswith(DUPLICATE)
 
     @property
     def level(self) -> Stamp | None:
@@ -125,7 +131,8 @@ class Story:
         self._read(heard)
         self.teams: dict[str, list[Actor]] = defaultdict(list)
         for actor in sorted(self.actors.values(), key=lambda actor: actor.joined):
-            self.teams[actor.team].append(actor)
+            if not actor.duplicate:
+                self.teams[actor.team].append(actor)
         self._credit([event for event, _ in heard])
         self.last_work = max((actor.last_work for actor in self.actors.values()), default=-math.inf)
         for actor, _ in accounts:

@@ -96,10 +96,9 @@ def test_a_frozen_rank_is_fenced_and_what_was_staged_is_void(cluster):
         ranks[1].apply()
     settle(ranks[1:], 2)
     ranks[0].thaw()
-    with pytest.raises(Dropped):
+    with pytest.raises(GroupChanged):
         ranks[0].apply()
-    assert ranks[0].holds(1)
-    ranks[:1] = cluster.group("g", 3, ranks=[0], elastic=True)
+    assert (ranks[0].holds(1), ranks[0].get("usable")) == (True, False)
     settle(ranks, 2)
 
 

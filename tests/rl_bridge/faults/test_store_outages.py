@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from resilience._membership.store import connect
-from rl_bridge import Dropped, Shard
+from rl_bridge import Shard
 from rl_bridge.blocking import Coordinator, Job, Publisher, Subscriber
 from tests.etcd import Etcd, free_ports
 from tests.procs import until
@@ -179,7 +179,7 @@ def test_a_crash_is_seen_without_the_lease(store, run):
     assert job.sync().dropped == {}
 
 
-def test_a_frozen_member_is_dropped_and_told_and_its_records_go(store, run):
+def test_a_frozen_member_is_dropped_and_its_records_go(store, run):
     url, _ = store
     job = run(url)
     assert {"view/single", "progress/single"} <= keys(url)
@@ -187,9 +187,6 @@ def test_a_frozen_member_is_dropped_and_told_and_its_records_go(store, run):
     frozen.freeze()
     assert "silent" in job.sync().dropped["single"]
     assert list(until(job.drops)) == [("single", 0)]
-    frozen.thaw()
-    with pytest.raises(Dropped, match="silent for its whole lease"):
-        frozen.ask(1)
     live = {f"member/{member.id}" for member in job.job.members()}
     until(lambda: keys(url) == live | {"head", "holders", "summary", "view/", "view/pair", "progress/pair"})
 

@@ -7,9 +7,11 @@ import torch
 
 from resilience import LayoutError
 from rl_bridge import blocking
+from tests.etcd import free_ports
 from tests.procs import until
 from tests.rl_bridge.actors import everyone, full
-from tests.rl_bridge.tools.trace.rig import LONG, judged, named, trace
+from tests.rl_bridge.tools.inspect.commands import status
+from tests.rl_bridge.tools.trace.rig import LONG, Job, judged, named, refusal, trace
 
 
 def start(job, lease=LONG, **options):
@@ -207,3 +209,41 @@ def test_a_rank_that_never_joins(job):
     trainers[0].publish(1)
     times_out(first, "sync")
     assert named(trace(job.url, "--json", "--timeout", 30)) == [("a", 1)]
+
+
+def test_only_the_second_of_two_generators_with_one_rank_is_reported(job):
+    trainer, (first,) = job.trainers(lease=LONG), job.group("g", lease=LONG)
+    step(trainer, [first], 1)
+    with pytest.raises(LayoutError, match=r"duplicate.*its own group="):
+        job.group("g", lease=LONG)
+    step(trainer, [first], 2)
+    (drop,) = status(job.url)["drops"]
+    assert "duplicate" in drop["reason"]
+    assert "its own group=" in drop["reason"]
+    job.settle()
+    for source in job.url, job.directory:
+        said = trace(source, "--timeout", 30)
+        assert "a second process started as rank 0 of group 'g'" in said
+        assert "its own group=" in said
+        assert "froze" not in said
+        assert "replaced" not in said
+
+
+def test_the_death_of_the_rank_that_hosts_the_coordinator(spawn, tmp_path):
+    job = Job(f"tcp://127.0.0.1:{free_ports(1)[0]}", spawn, tmp_path)
+    trainers = job.trainers(2, ranks=[0], hosts=True, lease=LONG) + job.trainers(2, ranks=[1], lease=LONG)
+    groups = [job.group(name, lease=LONG)[0] for name in "abc"]
+    step(trainers, groups, 1)
+    trainers[0].kill()
+    trainers[1].publish(2)
+    for remote, call in (trainers[1], "wait"), *((group, "sync") for group in groups):
+        with pytest.raises(TimeoutError, match="trainer rank 0 has died") as caught:
+            remote.call(call, timeout=1)
+        assert "late" not in str(caught.value)
+    assert all(words in refusal(job.url, "--timeout", 0.3) for words in ("trainer rank 0", "trace DIR"))
+    job.settle()
+    found = trace(job.directory, "--json")
+    assert named(found) == [(None, 0)]
+    assert "died after publishing version 1" in found["culprits"][0]["reason"]
+    job.kill()
+    job.expect_afterwards([(None, 0)])

@@ -1,0 +1,165 @@
+"""A member that is dropped only because it stood still joins again by itself."""
+
+import contextlib
+import ctypes
+import logging
+import time
+
+import pytest
+import torch
+
+from bench.hosts import Network, enter
+from resilience import Dropped
+from rl_bridge import Shard
+from rl_bridge.blocking import Coordinator, Job, Publisher, Subscriber
+from tests.procs import until
+
+LEASE, TOKEN = 0.6, "secret"
+
+
+def hold_gil(parent):
+    """Until the parent writes, since a call through PyDLL keeps the GIL."""
+    parent.send("stalling")
+    waiting = (ctypes.c_int * 2)(parent.fileno(), 1)
+    ctypes.PyDLL(None).poll(waiting, 1, -1)
+    parent.recv()
+
+
+class Warnings(logging.Handler):
+    def __init__(self):
+        super().__init__(logging.WARNING)
+        self.seen = []
+        logging.getLogger("resilience").addHandler(self)
+
+    def emit(self, record):
+        self.seen.append(record.getMessage())
+
+
+def trainer(parent, url, rank=0, size=1):
+    warnings = Warnings()
+    with Publisher(url, rank=rank, world_size=size, lease=LEASE, linger=0) as publisher:
+        parent.send("joined")
+        while order := parent.recv():
+            if order == "stall":
+                hold_gil(parent)
+                continue
+            part = Shard(torch.full((2,), float(order)), (2 * size,), (2 * rank,))
+            parent.send(publisher.publish({"w": part}, order).wait(30).delivered)
+    return warnings.seen
+
+
+def generator(parent, url, rank, size):
+    w = torch.zeros(2)
+    with Subscriber(
+        url, {"w": w}, group="g", rank=rank, world_size=size, lease=LEASE, linger=0
+    ) as subscriber:
+        parent.send("joined")
+        while order := parent.recv():
+            if order == "stall":
+                hold_gil(parent)
+            else:
+                parent.send((subscriber.sync(order, timeout=30), w.tolist(), subscriber.usable))
+
+
+def started(children):
+    assert [child.recv() for child in children] == ["joined"] * len(children)
+    return children
+
+
+def stall(url, children):
+    """Return once the job has dropped them, while they still hold the GIL."""
+    with Job(url) as job:
+        before = len(job.members())
+        assert [child.ask("stall") for child in children] == ["stalling"] * len(children)
+        until(lambda: len(job.members()) == before - len(children))
+
+
+def wake(children):
+    for child in children:
+        child.send("wake")
+
+
+@pytest.mark.parametrize(("size", "stalled"), [(1, [0]), (2, [0]), (2, [1]), (2, [0, 1])])
+def test_a_trainer_that_held_the_gil_goes_on(url, spawn, size, stalled):
+    ranks = started([spawn(trainer, url, rank, size) for rank in range(size)])
+    w = torch.zeros(2 * size)
+    with Subscriber(url, {"w": w}, group="g") as subscriber:
+        for version in 1, 2, 3:
+            if version == 2:
+                stall(url, [ranks[rank] for rank in stalled])
+                wake([ranks[rank] for rank in stalled])
+            for rank in ranks:
+                rank.send(version)
+            assert subscriber.sync(timeout=30) == version
+            assert w.tolist() == [version] * len(w)
+            assert [rank.recv() for rank in ranks] == [["g"]] * size
+    assert any("stalled for" in line and "lease=" in line for line in ranks[stalled[0]].ask(None))
+
+
+@pytest.mark.parametrize(("size", "stalled"), [(1, [0]), (2, [0]), (2, [0, 1])])
+def test_a_generator_that_held_the_gil_goes_on(url, spawn, size, stalled):
+    ranks = started([spawn(generator, url, rank, size) for rank in range(size)])
+    with Publisher(url, linger=0) as publisher, Job(url) as job:
+        for version in 1, 2:
+            if version == 2:
+                stall(url, [ranks[rank] for rank in stalled])
+                changes = job.watch()
+                wake([ranks[rank] for rank in stalled])
+                assert next(c for c in changes if c.kind == "joined").group == "g"
+                until(lambda: [m.state for m in job.members()] == ["active"] * (size + 1))
+            update = publisher.publish({"w": torch.full((2,), float(version))}, version)
+            for rank in ranks:
+                rank.send(version)
+            assert [rank.recv() for rank in ranks] == [(version, [version] * 2, True)] * size
+            until(lambda: update.wait(30).delivered == ["g"])  # noqa: B023
+
+
+def test_on_etcd_too(etcd, spawn):
+    test_a_trainer_that_held_the_gil_goes_on(etcd.url("stalls"), spawn, 1, [0])
+
+
+@pytest.mark.parametrize("replacement", ["is there", "has come and gone"])
+def test_a_trainer_that_was_replaced_never_publishes_again(url, spawn, replacement):
+    old = started([spawn(trainer, url)])
+    stall(url, old)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(Publisher(url)).publish({"w": torch.ones(2)}, 1)
+        if replacement == "has come and gone":
+            stack.close()
+        wake(old)
+        with pytest.raises(Dropped, match="silent"):
+            old[0].ask(2)
+
+
+def at_host(parent, namespace, url):
+    enter(namespace)
+    return trainer(parent, url)
+
+
+def coordinator(parent, namespace, address):
+    enter(namespace)
+    with Coordinator(address, token=TOKEN) as running, Job(running.url, token=TOKEN) as job:
+        parent.send(running.url)
+        while True:
+            name, *args = parent.recv()
+            parent.send(len(job.members() if name == "members" else job.exclude(None, reason=args[0])))
+
+
+@pytest.mark.parametrize("excluded", [False, True])
+def test_a_member_that_was_cut_off_comes_back_unless_it_was_excluded_meanwhile(spawn, excluded):
+    with Network() as network:
+        near, far = network.add(), network.add()
+        host = spawn(coordinator, near.path, f"{near.ip}:0")
+        (rank,) = started([spawn(at_host, far.path, host.recv(), env={"RL_BRIDGE_TOKEN": TOKEN})])
+        network.partition([far])
+        if excluded:
+            assert host.ask(("exclude", "a bad host")) == 1
+        until(lambda: host.ask(("members",)) == 0)
+        time.sleep(2 * LEASE)  # its record, and the reason in it, go with its lease
+        network.heal([far])
+        if excluded:
+            with pytest.raises(Dropped, match="excluded: a bad host"):
+                rank.ask(1)
+        else:
+            until(lambda: host.ask(("members",)) == 1)
+            assert any("cut off" in line for line in rank.ask(None))
