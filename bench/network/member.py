@@ -16,7 +16,7 @@ import torch.distributed as dist
 from bench import hosts
 from rl_bridge import Shard, blocking
 from rl_bridge._tools.bench.memory import footprint, release_free_memory
-from rl_bridge._tools.bench.sync.rank import _rest
+from rl_bridge._tools.bench.sync.rank import rest
 from rl_bridge._tools.bench.sync.workload import DTYPE, Workload
 from rl_bridge._tools.procs import Parent
 
@@ -97,7 +97,7 @@ def serve(parent: Parent, seat: Seat) -> None:
                 case "load":
                     torch._foreach_copy_(weights, expected)
                 case "rest":
-                    _rest()
+                    rest()
                 case "sync":
                     start = time.monotonic()
                     sync(order.version)

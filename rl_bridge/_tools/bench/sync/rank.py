@@ -102,7 +102,7 @@ def serve(parent: Parent, job: Job, index: int) -> None:
                     blocked_from = sync(order.version) or start
                     synced = time.process_time()
                 case "rest":
-                    _rest()
+                    rest()
                     parent.send(time.process_time() - synced)
                     continue
                 case "verify":
@@ -117,7 +117,7 @@ def serve(parent: Parent, job: Job, index: int) -> None:
             parent.send(Span(start, end, end - blocked_from))
 
 
-def _rest() -> None:
+def rest() -> None:
     """Wait until this process is idle. Work left over from one sync would slow whatever is timed next."""
     deadline = time.monotonic() + _LONGEST_REST
     while time.monotonic() < deadline:
