@@ -3,6 +3,7 @@
 from .changes import Frozen
 from .delta_policy import DeltaPolicy
 from .fetcher import Fetched, Fetcher, Request
+from .glance import Glance, Recall, glance
 from .live import CHANGED, InPlace, Live
 from .placement import Place, free_memory
 from .protocol import Read, Refused
@@ -23,6 +24,7 @@ __all__ = [
     "Fetched",
     "Fetcher",
     "Frozen",
+    "Glance",
     "InPlace",
     "Landing",
     "Lendable",
@@ -34,6 +36,7 @@ __all__ = [
     "Read",
     "ReadClient",
     "ReadClients",
+    "Recall",
     "Refused",
     "Request",
     "Serving",
@@ -42,4 +45,5 @@ __all__ = [
     "Target",
     "check_no_overlap",
     "free_memory",
+    "glance",
 ]

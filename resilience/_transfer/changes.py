@@ -40,6 +40,8 @@ class Step:
         self.base, self.unit = base, unit
         self.nbytes = 0
         self._buffers: tuple[Buffer, Buffer] | None = (old, new)
+        if old.tensor.device != new.tensor.device:  # one had no room on the GPU
+            self.give_up()
         self._found: dict[int, _delta.Changes] = {}
         self._claims = [threading.Lock() for _ in range(0, len(new.tensor), _TILE)]
 

@@ -117,6 +117,8 @@ class Fetcher:
         if fetched.reserved and needs.ties:
             raise tie_error(*next(iter(needs.ties.items())), "without staging they cannot be compared")
         fetched.landings = landings = [landing for landing in fetched.landings if landing.views]
+        if request.writer and not landings:
+            self.sources.release()  # all is written, and the holder's next version would cut a link that it lends to
         if any(landing.has_checks or not landing.prepared(target) for landing in landings):
             await in_thread(lambda: _prepare(landings, target))
         return fetched

@@ -20,8 +20,9 @@ from .. import Box
 from .._agreement import Failure, Fault
 from .._layout import planner, tiles
 from .fingerprints import Fill, Fingerprinter, Group
+from .glance import memory_of
 from .protocol import Refused
-from .shard_buffer import ShardBuffer, memory_of
+from .shard_buffer import ShardBuffer
 from .snapshot_refs import Basis, Lendable, Parcel
 from .wanted import Scratch, Wanted
 

@@ -1,6 +1,7 @@
 """Where snapshots and staging go, and what happens when they do not fit."""
 
 import contextlib
+import logging
 import mmap
 import threading
 from dataclasses import dataclass
@@ -9,20 +10,39 @@ from pathlib import Path
 import psutil
 import torch
 
-from transport._runtime import Buffer
+from transport._runtime import CPU, Buffer, fault_point
+from transport._runtime.cuda import streams
 
+log = logging.getLogger("rl_bridge")
 _allocating = threading.Lock()
+_SPARE = 512 << 20  # bytes of a GPU that are left for the backends' slots and for fragmentation
 
 
 @dataclass(frozen=True)
 class Place:
-    """Where staging memory is."""
+    """Where snapshots or staging are."""
 
     device: torch.device
     pinned: bool
 
+    @classmethod
+    def beside(
+        cls, home: torch.device, nbytes: int, chosen: torch.device | None = None, peak: int = 0
+    ) -> "Place":
+        """The weights' own device, unless it is a GPU without that much room beyond this process's peak.
+
+        The caller's `chosen` device always wins. `peak` is what the process is expected to reach at least.
+        """
+        index = streams.gpu(home)
+        if chosen is None and index is not None and streams.room(index, peak) < nbytes + _SPARE:
+            log.info("%s has no room for %d MiB more, so pinned host memory is used", home, nbytes >> 20)
+            return cls(CPU, pinned=True)
+        device = chosen or home
+        return cls(device, pinned=device.type == "cpu" and home.type == "cuda")
+
     def allocate(self, nbytes: int, total: int) -> Buffer:
         """One route's part of the `total` that this rank stages. Raises MemoryError."""
+        fault_point("staging.allocating")
         try:
             with _allocating:
                 # The system grants memory that it lacks, and kills the process when the pages are touched.

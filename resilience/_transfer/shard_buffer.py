@@ -1,7 +1,6 @@
 """A layout together with the memory that holds it."""
 
 import itertools
-import operator
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -17,13 +16,6 @@ from .._layout import Entry, Layout, Piece, Shard, disjoint
 Shards = Mapping[str, list[Shard]]
 Narrowing = Callable[[str, torch.dtype], torch.dtype]
 _PAGE = 4096
-_ASPECTS: list[Callable[[torch.Tensor], object]] = [
-    *map(operator.attrgetter, ("dtype", "device", "shape")),
-    torch.Tensor.data_ptr,
-    torch.Tensor.stride,
-    torch.Tensor.is_conj,
-    torch.Tensor.is_neg,
-]
 
 
 @dataclass(eq=False)
@@ -139,11 +131,6 @@ def footprint(shards: Shards) -> list[object]:
             found += (name, t.data_ptr(), t.dtype, t.device, t.is_conj(), t.is_neg(), *t.shape, *t.stride())
             found += (*shard.offset, *shard.global_shape)
     return found
-
-
-def memory_of(tensors: list[torch.Tensor]) -> list[list[object]]:
-    """Equal for tensors that read the same memory in the same way. It runs no Python for each."""
-    return [list(map(aspect, tensors)) for aspect in _ASPECTS]
 
 
 def _entry(name: str, parts: list[Shard], dtype: torch.dtype, alias_of: str | None) -> Entry:

@@ -1,6 +1,5 @@
 """The trainer's side."""
 
-import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,15 +10,16 @@ import torch
 from resilience import LayoutError
 from resilience._layout import is_quantised_float
 from resilience._membership import TRAINER, Member, new_id
-from resilience._transfer import Frozen, InPlace, Live, Narrowing, ShardBuffer, check_no_overlap
+from resilience._transfer import Frozen, Live, Narrowing, ShardBuffer
 from transport._link import LEASE
-from transport._runtime import Copies, Ready, in_thread, within
+from transport._runtime import in_thread, within
 from transport._runtime.recorder import Event
 
 from .._member import Front, Statistics, seconds, statistics, whole_number
 from .._member import front as _front
 from .._weights import Weights
 from .publishing import Policy
+from .snapshotter import Snapshotter
 from .tracking import Ticket
 from .transforms import Pipeline, Trading
 
@@ -116,7 +116,8 @@ class Publisher:
             raise ValueError("delta=True needs snapshots to compare; leave out snapshot=False")
         if fp8 is not False and not snapshot:
             raise ValueError("fp8= quantises into a snapshot; leave out snapshot=False")
-        self._snapshot, self._in_place = snapshot, InPlace()
+        pure = not (callable(rename) or callable(dtype) or callable(fp8))
+        self._snapshotter = Snapshotter(self._pipeline, self._device, snapshot=snapshot, pure=pure)
         policy = Policy(max_snapshots, apply_timeout, min_rate, delta)
 
         def make() -> Trading:
@@ -139,7 +140,7 @@ class Publisher:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self._in_place = InPlace()  # let go of the weights
+        self._snapshotter.close()
         await self._front.exit(error)
 
     async def publish(self, weights: Weights, version: int, *, timeout: float | None = None) -> Update:
@@ -157,40 +158,17 @@ class Publisher:
     async def _publish(
         self, core: Trading, weights: Weights, version: int, timeout: float | None, event: Event
     ) -> Update:
-        layout, live, computation = self._pipeline.prepare(weights)
-        event.tensors = len(layout.entries)
-        if computation and not self._snapshot:
-            raise ValueError(
-                'LoRA is merged into a snapshot; leave out snapshot=False, or pass lora="adapter"'
-            )
-        sources = list(itertools.chain(live.flat(), computation.sources() if computation else ()))
-        ready = Ready(sources)
-
-        home = next((tensor.device for tensor in sources if not tensor.is_cpu), torch.device("cpu"))
-        device = core.settings.device = self._device or home  # for the links that are opened from now on
+        prepared, ready, place = self._snapshotter.prepare(weights)
+        event.tensors, computation = len(prepared.layout.entries), prepared.computation
+        core.settings.device = place.device  # for the links that are opened from now on
         core.serving.deltas.mostly_frozen = self._pipeline.mostly_frozen
         core.needed_by_others = computation is not None
         waiting = "has no room: other trainer ranks have not published the ones before it"
 
-        def copy(reusable: list[ShardBuffer | None]) -> Frozen | Live:
-            snapshot = reusable.pop()
-            if snapshot is None or snapshot.layout is not layout:
-                snapshot = None  # free the old memory first
-                check_no_overlap(layout)
-            if not self._snapshot:
-                ready.wait()
-                return self._in_place.hold(live)
-            pinned = device.type == "cpu" and home.type == "cuda"
-            snapshot = snapshot or ShardBuffer.allocate(layout, device, pinned=pinned)
-            copies = Copies(zip(snapshot.flat(), live.flat(), strict=False))  # what is computed comes last
-            ready.wait()
-            copies.run()
-            return Frozen(snapshot)
-
         async def take(snapshot: ShardBuffer | None) -> Frozen | Live:
             nonlocal waiting
             reusable, snapshot, term = [snapshot], None, core.board.term
-            holding = await in_thread(lambda: copy(reusable))
+            holding = await in_thread(lambda: self._snapshotter.take(prepared, ready, place, reusable))
             event.bytes = holding.buffer.tensor.nbytes if holding.buffer else 0
             if computation:
                 waiting = "was still being merged or quantised"

@@ -27,6 +27,7 @@ class Shape:
     memory_limit: int | None
     staging_device: torch.device | None
     caller_device: torch.device
+    staging: bool
 
 
 class Shaping:
@@ -75,8 +76,10 @@ class Shaping:
         return future.result()
 
     def place(self, target: Target) -> Place:
-        device = self._shape.staging_device or target.device
-        return Place(device, pinned=device.type == "cpu" and target.device.type == "cuda")
+        if target.place is None:
+            nbytes = target.layout.nbytes if self._shape.staging else 0
+            target.place = Place.beside(target.device, nbytes, self._shape.staging_device)
+        return target.place
 
     def _shortage(self, applied: Target | None, size: int) -> str | None:
         if applied is None or size >= applied.world_size:

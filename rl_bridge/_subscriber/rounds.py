@@ -143,7 +143,7 @@ class Rounds:
             await self._changed.until(lambda: not self._applying.copying)
             if (live := round.live) and round.request:
                 target = round.request.target
-                if self.current is None and not self._stopped:
+                if live.valid and self.current is None and not self._stopped:
                     await live.wanted.wait(_QUIET)
                 live.valid &= not self._stopped
                 await live.record(lambda: [part.fingerprinter(target) for part in round.fetched.landings])

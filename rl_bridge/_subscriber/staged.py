@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from resilience._agreement import Offer
-from resilience._transfer import Shards, Target
+from resilience._transfer import Shards, Target, glance
 from transport._runtime import Ready, in_thread
 
 from .._member import Front
@@ -27,11 +27,15 @@ class Destination:
 
     def preparation(self, target: Target) -> Callable[[], None]:
         """Look up the weights as they are now. The result runs on a worker, before they are touched."""
+        if (seen := glance(target.weights)) and seen.signature == target.seen:
+            return Ready(seen.tensors).wait
+        target.seen = None
         shards: Shards = resolve(target.weights, reshard=True)
         ready = Ready(shard.tensor for parts in shards.values() for shard in parts)
 
         def prepare() -> None:
             target.refresh(shards)
+            target.seen = seen and seen.signature
             ready.wait()
 
         return prepare

@@ -84,7 +84,7 @@ class Subscriber:
         device = staged_on or (fixed.device if fixed else None)
         joining = _front.joining(url, backend, token, lease, device, address, linger, join_timeout)
         limit = None if memory_limit is None else whole_number("memory_limit", memory_limit)
-        shape = Shape(given, on_group_change, limit, staged_on, Settings.checked().device)
+        shape = Shape(given, on_group_change, limit, staged_on, Settings.checked().device, staging)
         domain = _front.label("domain", domain)
 
         team, declared = self._group, self._declared

@@ -3,13 +3,16 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
+from itertools import chain
+from operator import attrgetter
 
 import torch
 
 from .cuda import Pair, pieces, pinning, streams
 from .tensors import bits, is_lazy
 
-_COPIED_BITWISE_ON_CPU = {torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64}
+_COPIED_BITWISE_ON_CPU = {torch.bfloat16, torch.float16, torch.float32}
+_COPIED_BITWISE_ON_CPU |= {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 
 
 class Copies:
@@ -54,6 +57,21 @@ class Copies:
                 for pair in group:
                     self._add_on_gpu(*pair)
 
+    @classmethod
+    def between(cls, destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> "Copies":
+        """The same from two lists, for copies that are run once. On the host it has no Python for each pair."""
+        devices = set(map(attrgetter("device"), chain(destinations, sources)))
+        if (
+            any(streams.gpu(device) is not None for device in devices)
+            or not set(map(attrgetter("dtype"), destinations)) <= _COPIED_BITWISE_ON_CPU
+            or any(map(torch.Tensor.is_neg, destinations))
+        ):
+            return cls(zip(destinations, sources, strict=True))
+        copies = cls(())
+        if destinations:
+            copies._alike[None] = destinations, sources
+        return copies
+
     def run(self) -> None:
         """Copy, and return when every byte has landed."""
         # Inference mode may write to parameters and to tensors that were made in it.
@@ -91,7 +109,7 @@ class Ready:
     """Made on the caller's thread: marks the work that its CUDA streams have queued for these tensors."""
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
-        gpus = map(streams.gpu, {tensor.device for tensor in tensors})
+        gpus = map(streams.gpu, set(map(attrgetter("device"), tensors)))
         self._marks = [streams.Mark(index) for index in gpus if index is not None]
 
     def wait(self) -> None:

@@ -140,10 +140,11 @@ def wrap(address: int, nbytes: int, index: int, owner: object) -> torch.Tensor:
         return torch.as_tensor(_Memory(address, nbytes, owner), device=torch.device("cuda", index))
 
 
-def room(index: int) -> int:
-    """The bytes that would still be free on a GPU if torch reserved as much again as it ever has."""
+def room(index: int, peak: int = 0) -> int:
+    """The bytes that would still be free on a GPU if torch reserved as much again as it ever has, or `peak`."""
     with on(index):
-        return cuda.mem_get_info(index)[0] - (cuda.max_memory_reserved(index) - cuda.memory_reserved(index))
+        growth = max(peak, cuda.max_memory_reserved(index)) - cuda.memory_reserved(index)
+        return cuda.mem_get_info(index)[0] - growth
 
 
 def release_cached_memory(index: int) -> None:
