@@ -1,21 +1,44 @@
-"""Trying each backend between two child processes. No backend's code runs in the caller's."""
+"""Trying each backend between two child processes, on one host or two. No backend's code runs in the caller's."""
 
 import os
-import sys
+import resource
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import Literal
+from typing import Annotated, Literal
 
 import anyio
 import msgspec
 import torch
 
 import transport
-from transport._link import registry, tls
+from transport._link import NoBackendWorks, registry, tls
+from transport.backends import active_rdma_ports, why_no_rdma
 
-from .procs import ChildError, Parent, Supervisor
+from .procs import Child, ChildError, Parent, Supervisor
 
-_ROUNDS = 4  # the first warms the pages and the link
+_ROUNDS = 3  # the first warms the link
+_BEYOND_THE_WINDOW = 48 << 20  # a channel takes no message this large until `recv` is called
+_LEAST_LOCKABLE = 1 << 30
+
+
+class Host(msgspec.Struct):
+    tls: bool
+    gpus: int
+    rdma_ports: list[str]
+    rdma_problem: str | None
+    """Why RDMA will not work, although a port is active."""
+
+    def device(self, index: int) -> str:
+        return f"cuda:{index % self.gpus}" if self.gpus else "cpu"
+
+    def notes(self, names: Sequence[str]) -> Iterator[str]:
+        if self.tls:
+            exposed = ", ".join(n for n in names if n in registry.BUILT_IN and not registry.load(n).private)
+            yield "TLS is on." + (f" Not encrypted, and used only where named: {exposed}" if exposed else "")
+        if self.rdma_problem:
+            yield f"RDMA will not work: {self.rdma_problem}"
+        elif self.rdma_ports:
+            yield f"Active RDMA ports: {', '.join(self.rdma_ports)}"
 
 
 class Finding(msgspec.Struct):
@@ -25,30 +48,55 @@ class Finding(msgspec.Struct):
     device: str
     gigabytes_per_second: float | None = None
     reason: str | None = None
+    chosen: str | None = None
+    """The backend that the link used, which for `auto` is news."""
 
 
-class _Trial(msgspec.Struct):
+class _End(msgspec.Struct):
+    address: str
     backend: str
     device: str
-    nbytes: int
     lease: float
+
+
+class _Plan(msgspec.Struct):
+    """The sender's first message. Without bytes it is only a greeting, or a farewell."""
+
+    nbytes: Annotated[int, msgspec.Meta(ge=0, le=1 << 32, multiple_of=8)] = 0
+    last: bool = False
 
 
 def backends() -> list[str]:
     return sorted(registry.known())
 
 
-def examine(supervisor: Supervisor, names: Sequence[str], nbytes: int, timeout: float) -> Iterator[Finding]:
-    if supervisor.start("the TLS check", _uses_tls).recv(bool):
-        print(_tls_note(names), file=sys.stderr)
-    gpus = supervisor.start("the GPU check", _count_gpus).recv(int)
-    sending, receiving = (f"cuda:{index % gpus}" if gpus else "cpu" for index in range(2))
+def between_hosts() -> list[str]:
+    """What is worth trying on a link to another host."""
+    return ["auto", *(n for n in backends() if n not in registry.BUILT_IN or not registry.load(n).same_host)]
+
+
+def look_around(supervisor: Supervisor) -> Host:
+    return supervisor.start("the check of TLS, GPUs and RDMA", _look_around).recv(Host)
+
+
+def examine(
+    supervisor: Supervisor, host: Host, names: Sequence[str], nbytes: int, timeout: float, peer: str | None
+) -> Iterator[Finding]:
+    """Without the address of a `peer` that runs `serve`, each trial gets a receiver on this host."""
+    if peer:
+        _greet(supervisor, peer, timeout, _Plan())
     for name in names:
-        finding = Finding(name, "failed", "cuda" if gpus else "cpu")
+        finding = Finding(name, "failed", "cuda" if host.gpus else "cpu")
+        deadline = time.monotonic() + timeout
         try:
-            outcome = _try(
-                supervisor, _Trial(name, sending, nbytes, timeout), _Trial(name, receiving, nbytes, timeout)
-            )
+            address = peer
+            if not address:
+                end = _End("127.0.0.1:0", name, host.device(1), timeout)
+                address = supervisor.start("the receiver", _receive, end).recv(str, timeout=timeout)
+            end = _End(address, name, host.device(0), timeout)
+            sender = supervisor.start("the sender", _send, end, _Plan(nbytes))
+            outcome = sender.recv(timeout=deadline - time.monotonic())
+            sender.join(deadline - time.monotonic())
         except ChildError as error:
             finding.reason = str(error)
         except TimeoutError:
@@ -57,99 +105,112 @@ def examine(supervisor: Supervisor, names: Sequence[str], nbytes: int, timeout: 
             if isinstance(outcome, str):
                 finding.status, finding.reason = "unavailable", outcome
             else:
-                finding.status, finding.gigabytes_per_second = "ok", nbytes / outcome / 1e9
+                finding.status, finding.chosen = "ok", outcome[0]
+                finding.gigabytes_per_second = nbytes / outcome[1] / 1e9
         finally:
             supervisor.kill_all()
         yield finding
+    if peer:
+        _greet(supervisor, peer, timeout, _Plan(last=True))
 
 
-def _try(supervisor: Supervisor, sending: _Trial, receiving: _Trial) -> float | str:
-    """The seconds of the best round, or why the link does not open."""
-    deadline = time.monotonic() + sending.lease
-
-    def left() -> float:
-        return deadline - time.monotonic()
-
-    receiver = supervisor.start("the receiver", _receive, receiving)
-    sender = supervisor.start("the sender", _send, sending)
-    sender.send(receiver.recv(str, timeout=left()))
-    if refusal := sender.recv(timeout=left()):
-        return str(refusal)
-    seconds = []
-    for _ in range(_ROUNDS):
-        sender.send(receiver.recv(timeout=left()))  # it has checked the last round, and waits for this one
-        seconds.append(sender.recv(float, timeout=left()))
-    receiver.join(left())
-    sender.join(left())
-    return min(seconds)
+def _greet(supervisor: Supervisor, peer: str, timeout: float, plan: _Plan) -> None:
+    """A wrong address or token fails here once, and not as the fault of each backend."""
+    supervisor.start(f"the link to {peer}", _send, _End(peer, "tcp", "cpu", timeout), plan).join(2 * timeout)
 
 
-def _uses_tls(parent: Parent) -> bool:
-    """Files that cannot work fail here once, and not as the fault of each backend."""
-    return tls.configured() is not None
+def serve(supervisor: Supervisor, host: Host, address: str, timeout: float) -> Iterator[str | ChildError]:
+    """Receive another host's trials until its last. Yields the address, and then what goes wrong."""
+
+    def start() -> Child:
+        return supervisor.start("the receiver", _receive, _End(address, "auto", host.device(0), timeout))
+
+    receiver = start()
+    yield (address := receiver.recv(str))
+    while True:
+        try:
+            return receiver.join(3600)
+        except TimeoutError:
+            continue
+        except ChildError as error:
+            yield error
+        supervisor.kill_all()
+        (receiver := start()).recv(str)
 
 
-def _tls_note(names: Sequence[str]) -> str:
-    exposed = ", ".join(
-        name for name in names if name in registry.BUILT_IN and not registry.load(name).private
-    )
-    return "TLS is on." + (f" Not encrypted, and used only where named: {exposed}" if exposed else "")
+def _look_around(parent: Parent) -> Host:
+    """TLS files that cannot work fail here once, and not as the fault of each backend."""
+    ports = active_rdma_ports()
+    problem = why_no_rdma() if ports else None
+    lockable = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if ports and not problem and 0 <= lockable < _LEAST_LOCKABLE and os.geteuid():
+        problem = f"only {lockable >> 10} KiB of memory may be locked; set `ulimit -l unlimited`"
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return Host(tls.configured() is not None, gpus, ports, problem)
 
 
-def _count_gpus(parent: Parent) -> int:
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+def _noise(nbytes: int, device: str) -> torch.Tensor:
+    words = torch.empty(nbytes // 8, dtype=torch.int64)
+    return words.random_(-(1 << 63), None, generator=torch.Generator().manual_seed(0)).to(device)
 
 
-def _noise(trial: _Trial) -> torch.Tensor:
-    words = torch.empty(trial.nbytes // 8, dtype=torch.int64)
-    return words.random_(-(1 << 63), None, generator=torch.Generator().manual_seed(0)).to(trial.device)
+def _send(parent: Parent, end: _End, plan: _Plan) -> None:
+    """Reports the backend and the seconds of the best round, or why the link does not open."""
 
-
-def _send(parent: Parent, trial: _Trial) -> None:
-    async def main() -> None:
+    async def main() -> str | tuple[str, float]:
+        data, seconds = _noise(plan.nbytes, end.device), []
         try:
             async with transport.connect(
-                parent.recv(str), backend=trial.backend, device=trial.device, lease=trial.lease
+                end.address, backend=end.backend, device=end.device, lease=end.lease
             ) as sender:
-                parent.send(None)
-                data = _noise(trial)
-                for _ in range(_ROUNDS):
-                    data.bitwise_not_()  # so that no byte of the last round can pass for this one's
-                    parent.recv()
-                    start = time.perf_counter()
-                    await sender.send({"data": data})
-                    await sender.flush()
-                    parent.send(time.perf_counter() - start)
-        except transport.BackendUnavailable as error:
-            parent.send(str(error).split(f". {trial.backend}: ", 1)[-1])
+                await sender.send({}, meta=msgspec.to_builtins(plan))
+                if plan.nbytes:
+                    for _ in range(_ROUNDS):
+                        data += 1  # so that no round can pass for another
+                        start = time.perf_counter()
+                        await sender.send({"data": data})
+                        await sender.flush()
+                        seconds.append(time.perf_counter() - start)
+                    # The receiver takes this only if it has found the rounds right.
+                    await sender.send({"verdict": data.new_zeros(_BEYOND_THE_WINDOW, dtype=torch.uint8)})
+                return sender.backend, min(seconds, default=0.0)
+        except NoBackendWorks as error:
+            return error.reasons.get(end.backend, str(error))
 
-    _run(main)
+    parent.send(_run(main))
 
 
-def _receive(parent: Parent, trial: _Trial) -> None:
+def _receive(parent: Parent, end: _End) -> None:
+    async def trial(receiver: transport.Receiver, nbytes: int) -> None:
+        noise = _noise(nbytes, end.device)
+        rounds = [~(noise + 1 + turn) for turn in range(_ROUNDS)]  # each byte is wrong until it is written
+        for data in rounds:
+            await receiver.recv(into={"data": data})
+        if not all(torch.equal(data, noise + 1 + turn) for turn, data in enumerate(rounds)):
+            raise ValueError("the bytes that arrived differ from those that were sent")
+
     async def main() -> None:
         async with transport.listen(
-            backend=trial.backend, device=trial.device, lease=trial.lease
+            end.address, backend=end.backend, device=end.device, lease=end.lease
         ) as listener:
             parent.send(listener.address)
-            async with await listener.accept() as receiver:
-                expected = _noise(trial)
-                data = expected.clone()
-                for _ in range(_ROUNDS):
-                    expected.bitwise_not_()
-                    parent.send(None)
-                    await receiver.recv(into={"data": data})
-                    if not torch.equal(data, expected):
-                        raise ValueError("the bytes that arrived differ from those that were sent")
+            plan = _Plan()
+            while not plan.last:
+                async with await listener.accept() as receiver:
+                    plan = msgspec.convert((await receiver.recv()).meta, _Plan)
+                    if plan.nbytes:
+                        await trial(receiver, plan.nbytes)
+                    async for _ in receiver:
+                        pass
 
     _run(main)
 
 
-def _run(main: Callable[[], Awaitable[None]]) -> None:
+def _run(main: Callable[[], Awaitable[object]]) -> object:
     os.dup2(2, 1)  # UCX and NCCL log to stdout, where the report goes
     torch.set_num_threads(1)
     try:
-        anyio.run(main)
+        return anyio.run(main)
     except transport.PeerLost:
         time.sleep(1)  # the peer's own failure says more, so let it be reported first
         raise

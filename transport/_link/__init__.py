@@ -2,7 +2,7 @@
 
 from .connection import LEASE, Connection, check_seconds, check_timeout
 from .link import Link
-from .negotiation import Settings
+from .negotiation import NoBackendWorks, Settings
 from .server import Server
 from .sockets import job_token, join, parse
 from .wire import Service
@@ -11,6 +11,7 @@ __all__ = [
     "LEASE",
     "Connection",
     "Link",
+    "NoBackendWorks",
     "Server",
     "Service",
     "Settings",

@@ -5,8 +5,9 @@ import logging
 import queue
 import socket
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 
 import anyio
 import msgspec
@@ -49,6 +50,11 @@ class Settings:
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         return cls(sockets.job_token(token), check_lease(lease), registry.choice(backend), device)
+
+
+class NoBackendWorks(BackendUnavailable):
+    reasons: Mapping[str, str] = MappingProxyType({})
+    """Why each backend that was tried did not open."""
 
 
 class _Offer(msgspec.Struct):
@@ -143,7 +149,9 @@ async def _choose(
         log.info("passed over %s with %s: %s", name, connection.peer, outcome)
         reasons[name] = outcome
     failures = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
-    raise BackendUnavailable(f"no backend works with {connection.peer}. {failures}")
+    error = NoBackendWorks(f"no backend works with {connection.peer}. {failures}")
+    error.reasons = reasons
+    raise error
 
 
 class _Attempt:

@@ -10,7 +10,7 @@ from ._one_sided import OneSidedBackend
 from ._payload import Chunk, Payload
 from ._pipe import Pipe, SocketPipe
 from ._ranges import Ranges
-from ._rdma import active_rdma_ports
+from ._rdma import active_rdma_ports, why_no_rdma
 
 __all__ = [
     "Attendance",
@@ -24,4 +24,5 @@ __all__ = [
     "Setup",
     "SocketPipe",
     "active_rdma_ports",
+    "why_no_rdma",
 ]

@@ -4,9 +4,9 @@ import contextlib
 import ctypes
 from pathlib import Path
 
-from .._runtime import BackendUnavailable
-
 SYSFS = Path("/sys/class/infiniband")
+DEVICES = Path("/dev/infiniband")
+VERBS = "libibverbs.so.1"
 
 
 def active_rdma_ports() -> list[str]:
@@ -19,24 +19,30 @@ def active_rdma_ports() -> list[str]:
     return ports
 
 
-def is_mellanox(port: str) -> bool:
-    device = port.partition(":")[0]
-    return device.startswith("mlx5") or (SYSFS / device / "device/driver").resolve().name == "mlx5_core"
-
-
-def load_system_verbs(ports: list[str]) -> None:
-    """Put the system's libibverbs before any copy that is loaded later, or raise why it cannot drive these."""
-    needs = f"RDMA on {', '.join(ports)} needs the system's libibverbs and its providers"
+def why_no_rdma() -> str | None:
+    """Why no device can be driven here, with the remedy, or None if one can."""
+    if not (ports := active_rdma_ports()):
+        return "this host has no active RDMA device"
+    if not any(DEVICES.glob("uverbs*")):
+        return f"{ports[0]} is active, but {DEVICES} has no uverbs device: load ib_uverbs, or pass it to the container"
+    if not needs_system_verbs():
+        return None
     remedy = "install ibverbs-providers (Debian, Ubuntu) or libibverbs (Red Hat)"
     try:
-        verbs = ctypes.CDLL("libibverbs.so.1", ctypes.RTLD_GLOBAL)
+        verbs = ctypes.CDLL(VERBS)
     except OSError:
-        raise BackendUnavailable(f"{needs}: {remedy}") from None
+        return f"the libibverbs in NIXL's wheel loads no provider for {ports[0]}, and the system has none: {remedy}"
     count = ctypes.c_int(0)
     verbs.ibv_get_device_list.restype = ctypes.c_void_p
     if devices := verbs.ibv_get_device_list(ctypes.byref(count)):
         verbs.ibv_free_device_list(ctypes.c_void_p(devices))
-    if not count.value:
-        raise BackendUnavailable(
-            f"{needs}, but libibverbs loads no provider for it: {remedy}, and give a container /dev/infiniband"
-        )
+    return None if count.value else f"libibverbs loads no provider for {ports[0]}: {remedy}"
+
+
+def needs_system_verbs() -> bool:
+    """The copy of libibverbs in NIXL's wheel has the provider for Mellanox devices, and loads no other."""
+    devices = {port.partition(":")[0] for port in active_rdma_ports()}
+    return bool(devices) and not any(
+        name.startswith("mlx5") or (SYSFS / name / "device/driver").resolve().name == "mlx5_core"
+        for name in devices
+    )

@@ -11,6 +11,7 @@ import re
 import signal
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -39,6 +40,7 @@ def bindings() -> Any:
     """The compiled module alone: importing its package would close the application's logging handlers."""
     parent = package()
     name = f"{parent.name}._bindings"
+    _load_verbs(Path(parent.origin or "").parents[1] / f"{parent.name}.libs")
     if name not in sys.modules:
         spec = importlib.machinery.PathFinder.find_spec(name, parent.submodule_search_locations)
         if not (spec and spec.origin and spec.loader):
@@ -48,6 +50,17 @@ def bindings() -> Any:
         spec.loader.exec_module(module)
         sys.modules[name] = module
     return sys.modules[name]
+
+
+def _load_verbs(bundled: Path) -> None:
+    """UCX will load both the wheel's libibverbs and the system's, each with a libnl of its own.
+
+    A libnl that binds to the other's symbols crashes the process at exit, so each is bound to itself first.
+    """
+    for library in bundled.glob("libnl-route-*"):
+        _libc.dlopen(bytes(library), os.RTLD_NOW | os.RTLD_DEEPBIND)
+    # Made global, the system's libibverbs takes the place of the wheel's.
+    _libc.dlopen(_rdma.VERBS.encode(), os.RTLD_NOW | (os.RTLD_GLOBAL if _rdma.needs_system_verbs() else 0))
 
 
 @contextlib.contextmanager
@@ -69,14 +82,9 @@ def on(device: torch.device) -> contextlib.AbstractContextManager[object]:
 
 def why_no_rdma(local_host: str) -> str | None:
     """None if a link from this address should try RDMA."""
-    if not (ports := _rdma.active_rdma_ports()):
-        return "this host has no active RDMA device"
-    # The wheel's libibverbs has the provider for Mellanox and loads no other.
-    if not any(map(_rdma.is_mellanox, ports)):
-        try:
-            _rdma.load_system_verbs(ports)
-        except BackendUnavailable as error:
-            return str(error)
+    if reason := _rdma.why_no_rdma():
+        return reason
+    ports = _rdma.active_rdma_ports()
     devices = os.environ.get("UCX_NET_DEVICES", "all")
     if devices == "all" and ipaddress.ip_address(local_host).is_loopback:
         return "a link on loopback uses no RDMA device"
