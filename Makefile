@@ -1,10 +1,12 @@
 # Each target sets up what it needs in .venv, from the versions in constraints.txt.
 PYTHON ?= python3
+CONDA ?= micromamba
+VERBS_UCX ?= .tools/ucx
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test lint test-gpu test-vllm chaos simulate
+.PHONY: demo test lint test-gpu test-rdma test-vllm chaos simulate
 
 demo: .venv/demo-ready
 	$(BIN)/rl-bridge demo $(ARGS)
@@ -22,6 +24,16 @@ lint: .venv/test-ready
 # Uses $(PYTHON) as it is, since a GPU machine has its own torch and may have no network.
 test-gpu:
 	PYTHON=$(PYTHON) tests/gpu/run.sh
+
+# In an emulated guest with a Soft-RoCE device. tests/rdma/guest says which Debian packages it needs.
+test-rdma: .venv/test-ready $(VERBS_UCX)/lib/libucp.so
+	tests/rdma/guest env VERBS_UCX=$(abspath $(VERBS_UCX)) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		SMOLLM2="$$($(BIN)/python -m tests.rdma.model)" \
+		$(BIN)/pytest tests/rdma -p pytest_timeout -p no:cacheprovider --timeout 900 -v $(ARGS)
+
+# The UCX that pip installs has no verbs. To use one that is installed already, pass its prefix.
+$(VERBS_UCX)/lib/libucp.so:
+	$(CONDA) create --yes --quiet --prefix $(abspath $(VERBS_UCX)) --channel conda-forge ucx=1.22
 
 test-vllm: .venv-vllm/ready
 	.venv-vllm/bin/pytest tests/engines/vllm --timeout 600 -q $(ARGS)

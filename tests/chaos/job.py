@@ -73,7 +73,11 @@ class Job:
             function, args = ranks.coordinate, [self._url]
         else:
             function, args = ranks.generate if slot.spec.group else ranks.train, [self._url, slot.spec]
-        slot.child = self._supervisor.start(slot.name, function, slot.host.path, str(self._folder), *args)
+        # NIXL would otherwise read these processes' memory directly, past every cut and partition.
+        env = {"UCX_TLS": "tcp"} if "nixl" in slot.spec.backend else {}
+        slot.child = self._supervisor.start(
+            slot.name, function, slot.host.path, str(self._folder), *args, env=env
+        )
         slot.after_leaving = []
 
     def kill(self, slot):

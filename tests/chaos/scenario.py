@@ -31,14 +31,14 @@ class Outcome:
 
 
 class Scenario:
-    """The job's index picks its store, whether a group uses ucx, and whether a trainer rank outlives it all."""
+    """The job's index picks its store, its backends, and whether a trainer rank outlives it all."""
 
     def __init__(self, supervisor, folder, seed, index):
         self.etcd, self.ucx, self.steady = index % 2 == 1, index % 5 in (2, 3), index % 3 == 1
         self.outcome = Outcome()
         self._supervisor, self._folder = supervisor, folder
         self._random = random.Random(f"{seed} {index}")
-        self._auto = ["shm", "tcp", *["ucx"] * self.ucx]
+        self._auto = ["shm", *["nixl"] * (index % 5 == 4), "tcp", *["ucx"] * self.ucx]
 
     def __str__(self):
         return f"{'three-node etcd' if self.etcd else 'coordinator'}, {', '.join(self._auto)}"

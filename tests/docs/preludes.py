@@ -245,11 +245,16 @@ def _(scene):
 
 @prelude("contributing.md", "class Pigeon")
 def _(scene):
-    """Installs the sample as the page says, for the one that follows."""
+    Path("pigeon_post.py").write_text(scene.code)
+
+
+@prelude("contributing.md", "class Periscope")
+def _(scene):
+    """Installs both samples as the page says, for the one that follows."""
     text = (pages.ROOT / "docs/contributing.md").read_text()
     groups = tomllib.loads(text.split("```toml")[1].split("```")[0])["project"]["entry-points"]
     [(group, points)] = groups.items()
-    Path("pigeon_post.py").write_text(scene.code)
+    Path("periscope.py").write_text(scene.code)
     (info := Path("pigeon_post-1.dist-info")).mkdir()
     (info / "METADATA").write_text("Name: pigeon-post\nVersion: 1\n")
     (info / "entry_points.txt").write_text("\n".join([f"[{group}]", *map("=".join, points.items())]))

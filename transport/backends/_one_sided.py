@@ -123,7 +123,6 @@ class OneSidedBackend(Backend):
                 else:
                     self._read_through_slot(offer, table, at, payload)
                 at += offer.nbytes
-                fault_point("one_sided.read")
                 self._say(_READ)
             # A read can succeed after its source has died or has moved on to another version.
             self._expect(_VALID)
@@ -210,7 +209,9 @@ class OneSidedBackend(Backend):
                 self._reads.popitem(last=False)
             self._reads[key] = ranges
         self._reads.move_to_end(key)
+        fault_point("one_sided.before_read", ranges)
         self.read(self._regions[offer.buffer].handle, ranges, into)
+        fault_point("one_sided.after_read", ranges)
 
     def _post(self, message: _Offer | _Failure) -> None:
         body = msgspec.msgpack.encode(message)
