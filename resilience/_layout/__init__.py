@@ -7,7 +7,7 @@ from .manifest import Regions, Replicated, compared, merge, replicated
 from .notes import Notes, Probe
 from .offering import offers
 from .planner import PIECE_BYTES, Piece, Use
-from .scales import BLOCK, FP8, SCALES, is_quantised_float, scale_box, scale_shape
+from .scales import BLOCK, FP8, SCALES, is_quantised_float, is_scale, scale_box, scale_shape
 from .shard import Shard, unchecked_shard
 
 __all__ = [
@@ -35,6 +35,7 @@ __all__ = [
     "compared",
     "disjoint",
     "is_quantised_float",
+    "is_scale",
     "merge",
     "needs",
     "offers",

@@ -18,6 +18,10 @@ _SCALE = re.compile(r"scale|zero|absmax|(^|\.)SCB$")
 _SHARED = {"scale", "scales", "scale_inv", "w_scale", "qzeros", "SCB"}  # stand beside `weight` or `qweight`
 
 
+def is_scale(name: str) -> bool:
+    return bool(_SCALE.search(name))
+
+
 def is_quantised_float(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize == 1
 
@@ -38,7 +42,7 @@ def check_scales(wanted: Layout, manifest: Layout) -> None:
     """Quantised values mean nothing without their scales, so a destination takes both or neither."""
     published = manifest.entries
     coded = {kind.dtype for kind in published.kinds if _holds_codes(DTYPES[kind.dtype])}
-    for scales in filter(_SCALE.search, published) if coded else ():
+    for scales in filter(is_scale, published) if coded else ():
         for name in _scaled_by(scales):
             if name in wanted.entries and name in published and published[name].dtype in coded:
                 _check(wanted.entries[name], wanted.entries.get(scales), published[scales])

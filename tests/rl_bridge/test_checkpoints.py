@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rl_bridge._tools.cli import main
-from rl_bridge.blocking import Subscriber
+from rl_bridge.blocking import Publisher, Subscriber
 from tests.rl_bridge.actors import everyone, full
 
 INDEX = "model.safetensors.index.json"
@@ -44,6 +44,7 @@ def tensors():
         "flags": torch.rand(3) < 0.5,
         "steps": torch.tensor(7),
         "fp8": torch.randn(5).to(torch.float8_e4m3fn),
+        "fnuz": torch.randn(5).to(torch.float8_e4m3fnuz),
         "none": torch.zeros(0, 2),
     }
 
@@ -113,6 +114,39 @@ def test_pull_joins_shards_from_trainers_or_from_generators(spawn, cluster, tmp_
     puller = spawn(command, "pull", tmp_path, "--url", cluster.url)
     assert (puller.recv(), puller.recv()[0]) == ("4", 0)
     assert same(load_file(tmp_path / "model.safetensors"), full(4))
+
+
+def test_pull_over_a_sharded_checkpoint_leaves_every_loader_the_new_version(spawn, url, folder, tensors):
+    save_file({"unrelated": torch.ones(1)}, folder / "value_head.safetensors")
+    (folder / "pytorch_model.bin").write_text("older still")
+    (folder / f"{INDEX}.old").write_text("the user's own")
+    before = {path.read_bytes() for path in folder.iterdir()}
+    with Publisher(url) as publisher:
+        for version in 1, 2:
+            new = tensors | {"model.embed_tokens.weight": torch.randn(9, 4), "fp8_scale": torch.rand(1)}
+            publisher.publish(new, version)
+            puller = spawn(command, "pull", folder, "--url", url, "--dtype", "bfloat16")
+            assert (puller.recv(), puller.recv()[0]) == (str(version), 0)
+    new["model.embed_tokens.weight"] = new["model.embed_tokens.weight"].bfloat16()
+    assert same(load_file(folder / "model.safetensors"), new | {"none": new["none"].bfloat16()})
+    assert json.loads((folder / INDEX).read_text())["weight_map"] == dict.fromkeys(new, "model.safetensors")
+    loadable = {path.name for path in folder.iterdir() if path.suffix in (".safetensors", ".bin")}
+    assert loadable == {"model.safetensors", "value_head.safetensors"}
+    assert before <= {path.read_bytes() for path in folder.iterdir()}
+    assert len(list(folder.iterdir())) == len(before) + 2
+
+
+def test_pull_does_not_pass_off_one_stage_as_the_model(spawn, url, tmp_path):
+    with Publisher(url, rank=0, world_size=2) as first:
+        with Publisher(url, rank=1, world_size=2) as second, Subscriber(url, {"a": torch.zeros(1)}) as probe:
+            first.publish({"a": torch.ones(1)}, 1)
+            second.publish({"b": torch.ones(1)}, 1)
+            probe.sync(timeout=20)
+        status, errors = spawn(command, "pull", tmp_path, "--url", url, "--timeout", 1).recv()
+        assert (status, "holds all of 'b'" in errors) == (1, True)
+        puller = spawn(command, "pull", tmp_path, "--url", url, "--partial")
+        assert (puller.recv(), puller.recv()[0]) == ("1", 0)
+    assert list(load_file(tmp_path / "model.safetensors")) == ["a"]
 
 
 @pytest.mark.parametrize("victim", ["trainer", "pull"])

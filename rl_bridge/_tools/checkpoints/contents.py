@@ -1,33 +1,48 @@
 """Which tensors the current version has, by asking those who hold it."""
 
+import torch
+from msgspec.structs import replace
+
 from resilience._agreement import catalog
-from resilience._layout import Entry, Layout
+from resilience._layout import Entry, Layout, is_scale, offers, whole, without
 from resilience._membership import TRAINER, Session, new_id
 from resilience._transfer import ReadClient, Refused
 from transport import TransportError
 from transport._link import Settings
-from transport._runtime import IoThread, within
+from transport._runtime import DTYPE_NAMES, DTYPES, IoThread, within
 
 
 class _Asking(Session):
-    async def entries(self, settings: Settings) -> list[Entry]:
+    """A view of the job for a process that is not a member of it."""
+
+    why_none = ""
+
+    async def entries(self, settings: Settings, dtype: torch.dtype | None, partial: bool) -> list[Entry]:
         while True:
             self.check()
-            self._outage = "no live member holds a complete version"
+            self.why_none = "no live member holds a complete version"
             members, versions = self.roster.members, catalog(self.roster, ()).versions
             holdings = versions[max(versions)] if versions else ()
-            published = [holding for holding in holdings if members[holding.member].team == TRAINER]
-            whole = published and len(published) == members[published[0].member].world_size
-            holders = {h.digest: h.member for h in (published if whole else holdings)}
+            published = {h.digest: h.member for h in holdings if members[h.member].team == TRAINER}
+            copies = {h.digest: h.member for h in holdings if members[h.member].team != TRAINER}
+
+            async def describe(holders: dict[bytes, str]) -> dict[str, Layout]:
+                return {m: await _describe(self, m, digest, settings) for digest, m in holders.items()}
+
             try:
-                layouts = [
-                    await _describe(self, member, digest, settings) for digest, member in holders.items()
-                ]
+                for manifest in (await describe({h.manifest: h.member for h in holdings[:1]})).values():
+                    trainer = await describe(published)
+                    found, lacking = _held(manifest, trainer, {}, dtype)
+                    if lacking:
+                        found, lacking = _held(manifest, trainer, await describe(copies), dtype)
+                    if found and (partial or not lacking):
+                        return found
+                    self.why_none = (
+                        f"no live member holds all of {lacking[0]!r}{f' as {dtype}' * bool(dtype)}, and "
+                        f"{len(lacking)} tensors are lacking in all; --partial writes the others"
+                    )
             except (TransportError, Refused) as error:
-                self._outage = str(error)
-            else:
-                if layouts:
-                    return _distinct(layouts)
+                self.why_none = str(error)
             await self.changed.wait(0.5)
 
 
@@ -39,25 +54,42 @@ async def _describe(session: Session, member: str, digest: bytes, settings: Sett
         await source.aclose()
 
 
-def _distinct(layouts: list[Layout]) -> list[Entry]:
-    """Tied tensors come once, under their first name, as transformers saves them."""
-    entries = {name: entry for layout in reversed(layouts) for name, entry in layout.entries.items()}
-    aliases = {name for layout in layouts for name, entry in layout.entries.items() if entry.alias_of}
-    originals = {entry.alias_of for layout in layouts for entry in layout.entries.values()}
-    return [entry for name, entry in entries.items() if name in originals or name not in aliases]
+def _held(
+    manifest: Layout, trainer: dict[str, Layout], generators: dict[str, Layout], dtype: torch.dtype | None
+) -> tuple[list[Entry], list[str]]:
+    """The tensors that can be had whole, and the names of the others. Tied ones come once."""
+    listed, found, lacking = offers(trainer | generators, manifest.entries), [], []
+    quantised = any(kind.itemsize == 1 and kind.dtype != "bool" for kind in manifest.entries.kinds)
+    for name, entry in manifest.distinct.items():
+        held = [item for alias in manifest.names[name] for item in listed[alias].kinds.items()]
+        dtypes = [entry.dtype, *dict.fromkeys(kind.dtype for _, kind in held)]
+        plain = DTYPES[entry.dtype].is_floating_point and entry.itemsize > 1
+        for choice in (
+            [DTYPE_NAMES[dtype]] if dtype and plain and not (quantised and is_scale(name)) else dtypes
+        ):
+            # Only what the trainer holds may be cast.
+            boxes = {box for member, k in held if member in trainer or k.dtype == choice for box in k.boxes}
+            if 0 in entry.shape or not without([whole(entry.shape)], boxes):
+                found.append(replace(entry, dtype=choice))
+                break
+        else:
+            lacking.append(name)
+    return found, lacking
 
 
-def published_entries(url: str, timeout: float | None) -> list[Entry]:
+def published_entries(
+    url: str, timeout: float | None, dtype: torch.dtype | None, partial: bool
+) -> list[Entry]:
     settings = Settings.checked()
     session = _Asking(url, settings.token, settings.lease)
 
     async def ask() -> list[Entry]:
         await session.open()
-        return await session.entries(settings)
+        return await session.entries(settings, dtype, partial)
 
     engine = IoThread.acquire()
     try:
-        return engine.call_blocking(lambda: within(timeout, ask, lambda: session.outage))
+        return engine.call_blocking(lambda: within(timeout, ask, lambda: session.why_none or session.outage))
     finally:
         engine.call_blocking(session.aclose, shield=True)
         engine.release()

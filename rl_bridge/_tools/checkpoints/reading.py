@@ -9,8 +9,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from ..plan.files import is_json, json_object
+from .writing import INDEX, SINGLE
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight")
 
 

@@ -12,20 +12,14 @@ import torch
 from resilience._layout import Entry
 from transport._runtime import DTYPES, typed
 
-_CODES = {
-    **{
-        f"{kind}{size}": f"{code}{size}"
-        for kind, code in (("int", "I"), ("uint", "U"))
-        for size in (8, 16, 32, 64)
-    },
-    **{f"float{size}": f"F{size}" for size in (16, 32, 64)},
-    "bool": "BOOL",
-    "bfloat16": "BF16",
-    "complex64": "C64",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-    "float8_e8m0fnu": "F8_E8M0",
-}
+from ..plan.files import SAFETENSORS_DTYPES
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_CODES = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}
+
+
+def nbytes(entry: Entry) -> int:
+    return math.prod(entry.shape) * entry.itemsize
 
 
 @contextlib.contextmanager
@@ -38,7 +32,7 @@ def new_checkpoint(path: Path, entries: Sequence[Entry]) -> Iterator[dict[str, t
         if entry.dtype not in _CODES:
             raise ValueError(f"safetensors cannot hold {entry.name!r}, whose dtype is {entry.dtype}")
         starts.append(end)
-        end += math.prod(entry.shape) * entry.itemsize
+        end += nbytes(entry)
         header[entry.name] = {
             "dtype": _CODES[entry.dtype],
             "shape": entry.shape,
@@ -47,7 +41,7 @@ def new_checkpoint(path: Path, entries: Sequence[Entry]) -> Iterator[dict[str, t
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     prefix = len(text).to_bytes(8, "little") + text
-    with _replacing(path) as fd:
+    with replacing(path) as fd:
         try:
             os.posix_fallocate(fd, 0, len(prefix) + end)  # a full disk must not show up as SIGBUS later
         except OSError as error:
@@ -63,7 +57,8 @@ def new_checkpoint(path: Path, entries: Sequence[Entry]) -> Iterator[dict[str, t
 
 
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[int]:
+def replacing(path: Path) -> Iterator[int]:
+    """A descriptor of a new file, which takes the place of `path` if the block ends cleanly."""
     temporary = f".{path.name}.{os.getpid()}.partial"
     with contextlib.ExitStack() as stack:
         folder = os.open(path.parent, os.O_RDONLY)

@@ -1,6 +1,7 @@
 """`rl-bridge publish` and `rl-bridge pull`."""
 
 import contextlib
+import enum
 import importlib.util
 import signal
 import threading
@@ -12,6 +13,12 @@ import typer
 from .coordinator import one_line_errors
 
 _URL = typer.Option("--url", envvar="RL_BRIDGE_URL", help="The job's coordinator or etcd.")
+
+
+class _Dtype(enum.StrEnum):
+    bfloat16 = enum.auto()
+    float16 = enum.auto()
+    float32 = enum.auto()
 
 
 def publish(
@@ -63,30 +70,36 @@ def publish(
 
 
 def pull(
-    folder: Annotated[Path, typer.Argument(help="Where to write model.safetensors. Other files stay.")],
+    folder: Annotated[
+        Path, typer.Argument(help="Where to write model.safetensors. No other file is deleted.")
+    ],
     url: Annotated[str | None, _URL] = None,
     timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for a version to be on offer.")] = 60,
+    dtype: Annotated[_Dtype | None, typer.Option(help="Cast floating-point weights to this.")] = None,
+    partial: Annotated[bool, typer.Option(help="Leave out tensors that nobody holds any more.")] = False,
 ) -> None:
     """Write the job's current version as a checkpoint, atomically, and print its number."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with one_line_errors():
+        import torch
         from rich.console import Console
         from rich.progress import DownloadColumn, Progress
 
         from resilience import Dropped
         from resilience._membership import new_id
 
-        from ..._job import default_url
+        from ..._job import default_url, plain
         from ...blocking import Subscriber
         from ..checkpoints.contents import published_entries
-        from ..checkpoints.writing import new_checkpoint
+        from ..checkpoints.superseding import supersede
+        from ..checkpoints.writing import SINGLE, new_checkpoint
 
         folder.mkdir(parents=True, exist_ok=True)
         url = url or default_url()
-        entries = published_entries(url, timeout)
+        entries = published_entries(url, timeout, getattr(torch, dtype) if dtype else None, partial)
         with (
             Progress(*Progress.get_default_columns(), DownloadColumn(), console=Console(stderr=True)) as bar,
-            new_checkpoint(folder / "model.safetensors", entries) as tensors,
+            new_checkpoint(folder / SINGLE, entries) as tensors,
             Subscriber(url, tensors, group=f"pull-{new_id()[:8]}", staging=False, serve=False) as subscriber,
         ):
             total, done = sum(tensor.nbytes for tensor in tensors.values()), threading.Event()
@@ -104,4 +117,6 @@ def pull(
             finally:
                 done.set()
             bar.update(task, completed=total)
+        for path in supersede(folder, entries):
+            typer.echo(plain(f"kept a file of the older checkpoint as {path}"), err=True)
         print(version)

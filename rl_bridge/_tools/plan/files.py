@@ -10,7 +10,7 @@ import msgspec
 from transport._runtime import DTYPES
 
 _MAX_BYTES = 100_000_000  # safetensors' own limit for a header
-_DTYPES = {
+SAFETENSORS_DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
     "C64": "complex64",
@@ -100,9 +100,9 @@ def header(path: Path) -> Header:
 
 def in_torch(described: Mapping[str, Described], origin: object) -> Header:
     for name, tensor in described.items():
-        if _DTYPES.get(tensor.dtype) not in DTYPES:
+        if SAFETENSORS_DTYPES.get(tensor.dtype) not in DTYPES:
             raise PlanError(f"{name!r} in {origin} has the dtype {tensor.dtype}, which has no equal in torch")
-    return {name: (_DTYPES[tensor.dtype], tensor.shape) for name, tensor in described.items()}
+    return {name: (SAFETENSORS_DTYPES[tensor.dtype], tensor.shape) for name, tensor in described.items()}
 
 
 def _read(path: Path, start: int, count: int) -> bytes:
