@@ -31,6 +31,7 @@ class Held(msgspec.Struct, frozen=True):
     stamp: Stamp
     digest: bytes
     term: int = 0
+    manifest: bytes = b""  # its digest, on a generator
 
 
 class Holdings(msgspec.Struct):

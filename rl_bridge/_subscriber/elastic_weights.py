@@ -12,7 +12,7 @@ from resilience._membership import MeetingStore, Membership, View
 from resilience._transfer import Place, Target
 from transport._runtime import finished
 
-from .._weights import Weights, repeatable, resolve
+from .._weights import Renamer, Weights, repeatable, resolve
 from .elastic import GroupView, on_own_thread, shortage
 
 log = logging.getLogger("rl_bridge")
@@ -20,9 +20,10 @@ log = logging.getLogger("rl_bridge")
 
 @dataclass(frozen=True)
 class Shape:
-    """The caller's say in it."""
+    """The subscriber's arguments that decide its destinations and their staging."""
 
     weights: Target | Callable[[GroupView], Weights]
+    rename: Renamer | None
     on_group_change: Callable[[GroupView], object] | None
     memory_limit: int | None
     staging_device: torch.device | None
@@ -31,6 +32,8 @@ class Shape:
 
 
 class Shaping:
+    """Calls the weights function and `on_group_change` for each epoch, and keeps that epoch's destinations."""
+
     def __init__(self, membership: Membership, shape: Shape) -> None:
         self._membership, self._shape = membership, shape
         self._target: Future[Target] = Future()
@@ -63,7 +66,7 @@ class Shaping:
             membership.tasks.start(membership.expel, view.members, reason)
         else:
             # After the callback, which might otherwise abort the process group that this forms.
-            build = functools.partial(_build, shape.weights, seen)
+            build = functools.partial(_build, shape.weights, shape.rename, seen)
             self._target = on_own_thread(build, shape.caller_device, after=self._told)
 
     def close(self) -> None:
@@ -96,10 +99,10 @@ def _tell(callback: Callable[[GroupView], object], view: GroupView) -> None:
         log.exception("on_group_change failed")
 
 
-def _build(function: Callable[[GroupView], Weights], view: GroupView) -> Target:
+def _build(function: Callable[[GroupView], Weights], rename: Renamer | None, view: GroupView) -> Target:
     try:
         weights = repeatable(function(view))
-        target = Target(weights, resolve(weights), view.rank, view.world_size)
+        target = Target(weights, resolve(weights, rename=rename), view.rank, view.world_size)
     except Exception:
         raise
     except BaseException as error:  # on the engine, SystemExit would end every member of this process

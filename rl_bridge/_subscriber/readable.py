@@ -4,12 +4,14 @@ from resilience._membership import Membership
 from resilience._transfer import Describer, ShardBuffer
 
 from .._member import MOVED_ON, Held, Readable, Unreadable
-from .._weights import resolve
+from .._weights import Renamer, resolve
 from .applying import Applying
 from .elastic import GroupView
 
 
-def readable(applying: Applying, membership: Membership, *, serve: bool) -> dict[Held, Readable]:
+def readable(
+    applying: Applying, membership: Membership, rename: Renamer | None, *, serve: bool
+) -> dict[Held, Readable]:
     if not serve:  # reading unmapped memory would kill the generator
         raise Unreadable("it has serve=False, so its weights may be unmapped or repacked, and are not read")
     target, stamp, live = applying.target, applying.stamp, applying.live
@@ -30,10 +32,14 @@ def readable(applying: Applying, membership: Membership, *, serve: bool) -> dict
 
     def stock() -> ShardBuffer:
         # Not the target's own, which still has the old tensor where the caller has put in another.
-        found = Describer().describe(resolve(target.weights))
+        found = Describer().describe(resolve(target.weights, rename=rename))
         if found.layout.digest != target.layout.digest:
             raise Unreadable("its weights have changed in name, shape, dtype or tying since its last sync")
         return found
 
     check()
-    return {Held(stamp, target.layout.digest): Readable(stock, check)}
+    return {
+        Held(
+            stamp, target.layout.digest, manifest=applying.manifest.digest if applying.manifest else b""
+        ): Readable(stock, check)
+    }

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from resilience._agreement import Offer
+from resilience._layout import Layout
 from resilience._transfer import Shards, Target, glance
 from transport._runtime import Ready, in_thread
 
 from .._member import Front
-from .._weights import resolve
+from .._weights import Renamer, check_adapter, resolve
 from .rounds import Round
 from .subscribing import Subscribing
 
@@ -19,18 +20,24 @@ class Destination:
     """What a subscriber and its `Staged` objects share on the caller's thread."""
 
     def __init__(
-        self, front: Front[Subscribing], target: Target | None, on_apply: Callable[[int], object] | None
+        self,
+        front: Front[Subscribing],
+        target: Target | None,
+        rename: Renamer | None,
+        on_apply: Callable[[int], object] | None,
     ) -> None:
-        self.front, self.on_apply = front, on_apply
+        self.front, self.rename, self.on_apply = front, rename, on_apply
         self.target = target  # the weights as they were given, or as they were last applied
         self.in_hook: int | None = None  # the thread or task that runs on_apply
 
-    def preparation(self, target: Target) -> Callable[[], None]:
+    def preparation(self, target: Target, manifest: Layout | None) -> Callable[[], None]:
         """Look up the weights as they are now. The result runs on a worker, before they are touched."""
+        if manifest and manifest.notes.adapter:
+            check_adapter(target.weights, self.rename, target.layout, manifest)
         if (seen := glance(target.weights)) and seen.signature == target.seen:
             return Ready(seen.tensors).wait
         target.seen = None
-        shards: Shards = resolve(target.weights, reshard=True)
+        shards: Shards = resolve(target.weights, reshard=True, rename=self.rename)
         ready = Ready(shard.tensor for parts in shards.values() for shard in parts)
 
         def prepare() -> None:
@@ -107,7 +114,7 @@ class Staged:
         target, applying = self._target, self._core.applying
         if target is None or applying.stamp != self._offer.stamp:
             return False
-        prepare = self._destination.preparation(target)
+        prepare = self._destination.preparation(target, applying.manifest)
 
         def intact() -> bool:
             prepare()
@@ -117,8 +124,9 @@ class Staged:
 
     async def _write(self) -> None:
         front, core, offer, round, target = self._front, self._core, self._offer, self._round, self._target
+        manifest = round.fetched.manifest if round else core.applying.manifest
         try:
-            prepare = self._destination.preparation(target) if target else lambda: None
+            prepare = self._destination.preparation(target, manifest) if target else lambda: None
         except Exception as error:
             await front.read(functools.partial(core.conclude, offer, error))
             raise

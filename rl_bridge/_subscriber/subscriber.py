@@ -17,7 +17,7 @@ from transport._runtime.recorder import DONE
 
 from .._member import Front, Statistics, seconds, statistics, whole_number
 from .._member import front as _front
-from .._weights import Weights, repeatable, resolve
+from .._weights import Rename, Weights, renamer, repeatable, resolve
 from .elastic import GroupView
 from .elastic_weights import Shape
 from .staged import Destination, Staged
@@ -42,6 +42,7 @@ class Subscriber:
         token: str | bytes | None = None,
         domain: str | None = None,
         lease: float = LEASE,
+        rename: Rename | None = None,
         on_apply: Callable[[int], object] | None = None,
         on_group_change: Callable[[GroupView], object] | None = None,
         min_world_size: int | None = None,
@@ -63,6 +64,7 @@ class Subscriber:
                 raise TypeError(f"{name} must be a function, not {hook!r}")
         if inspect.iscoroutinefunction(on_group_change) or inspect.iscoroutinefunction(weights):
             raise TypeError("on_group_change and a weights function run on a thread, so they cannot be async")
+        renaming = renamer(rename)
         given: Target | Callable[[GroupView], Weights]
         if callable(weights) and not isinstance(weights, torch.nn.Module):
             given, floor = (
@@ -75,7 +77,7 @@ class Subscriber:
             raise LayoutError("a spare and min_world_size= need an elastic group: pass a function as weights")
         else:
             weights = repeatable(weights)
-            given, floor = Target(weights, resolve(weights), position, world_size), None
+            given, floor = Target(weights, resolve(weights, rename=renaming), position, world_size), None
 
         fixed = given if isinstance(given, Target) else None
         self._declared = (rank if rank is None else position, world_size)
@@ -84,7 +86,7 @@ class Subscriber:
         device = staged_on or (fixed.device if fixed else None)
         joining = _front.joining(url, backend, token, lease, device, address, linger, join_timeout)
         limit = None if memory_limit is None else whole_number("memory_limit", memory_limit)
-        shape = Shape(given, on_group_change, limit, staged_on, Settings.checked().device, staging)
+        shape = Shape(given, renaming, on_group_change, limit, staged_on, Settings.checked().device, staging)
         domain = _front.label("domain", domain)
 
         team, declared = self._group, self._declared
@@ -95,7 +97,7 @@ class Subscriber:
 
         self._front = Front("subscriber", make)
         self._front.attendance = joining.settings.attendance
-        self._destination = Destination(self._front, fixed, on_apply)
+        self._destination = Destination(self._front, fixed, renaming, on_apply)
 
     @property
     def group(self) -> str:

@@ -43,7 +43,7 @@ class Subscribing(Role):
     def __init__(self, joining: Joining, me: Member, shape: Shape, *, serve: bool, staging: bool) -> None:
         super().__init__(joining, me)
         membership = self.membership
-        self._serve = serve
+        self._serve, self._rename = serve, shape.rename
         self.fetcher = Fetcher(membership, self.settings, serve=serve)
         self.applying = Applying(lends=serve or me.min_world_size is not None)
         self._shaping = Shaping(membership, shape)
@@ -314,7 +314,7 @@ class Subscribing(Role):
         return live if live and live.layout.digest == read.digest and live.readable() else CHANGED
 
     def readable(self) -> dict[Held, Readable]:
-        return readable(self.applying, self.membership, serve=self._serve)
+        return readable(self.applying, self.membership, self._rename, serve=self._serve)
 
     def counters(self) -> Counters:
         fetcher, stamp = self.fetcher, self.applying.stamp

@@ -11,6 +11,7 @@ from resilience import split
 from rl_bridge import LayoutError, Shard
 from rl_bridge.blocking import Coordinator, Publisher, Subscriber
 from tests.procs import until
+from tests.rl_bridge.tools.inspect.commands import differences
 from transport._runtime import inject
 
 
@@ -128,6 +129,18 @@ def test_a_misspelt_name_is_found_across_domains_and_with_only_a_generator_left(
             update.wait(10)
             refused()
         refused()
+
+
+@pytest.mark.parametrize("elastic", [False, True])
+def test_a_subscriber_renames_its_destinations_and_leaves_some_alone(url, elastic):
+    text = nn.Linear(2, 2)
+    model = nn.ModuleDict({"language": nn.Linear(2, 2), "visual": nn.Linear(2, 2, device="meta")})
+    weights, rename = (lambda view: model) if elastic else model, {"language": "model", "visual": None}
+    with Subscriber(url, weights, rename=rename) as subscriber, Publisher(url) as publisher:
+        publisher.publish({"model": text}, 1)
+        assert subscriber.sync(timeout=10) == subscriber.sync(min_version=1, timeout=10) == 1
+        assert differences(url) == {}
+    torch.testing.assert_close(model["language"].state_dict(), text.state_dict(), rtol=0, atol=0)
 
 
 E4, E5 = torch.float8_e4m3fn, torch.float8_e5m2

@@ -1,13 +1,16 @@
 """From the weights that `publish` is given to what is copied and what is computed."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from resilience._layout import Layout, Notes
 from resilience._transfer import Describer, Narrowing, ShardBuffer
 
-from ..._weights import Rename, Trained, Weights, Which, chooser, renamer, trained
+from ..._weights import Rename, Trained, Weights, Which, adapter_notes, chooser, renamer, trained
 from .compute import Computation
 from .recipe import Recipe, recipe
 
@@ -37,13 +40,17 @@ class Pipeline:
         self._recipe: tuple[list[object], Recipe] | None = None
 
     def prepare(self, weights: Weights) -> Prepared:
+        again = weights
+        if not self._merge and isinstance(weights, Iterator):
+            weights, again = itertools.tee(weights)
         found = trained(weights, self._rename, merge=self._merge)
         if self._chosen is None and not found.loras:
             copied = self._describer.describe(found.shards)
             prepared = Prepared(copied.layout, copied, None)
         else:
             prepared = self._computed(found)
-        notes = Notes(tuple(sorted(found.buffers)))
+        notes = Notes() if self._merge else adapter_notes(again, self._rename)
+        notes = replace(notes, buffers=tuple(sorted(found.buffers)))
         if self._layout is None or prepared.layout is not self._bare or notes != self._layout.notes:
             self._bare, self._layout = prepared.layout, prepared.layout.noted(notes)
             self.mostly_frozen = found.mostly_frozen()

@@ -6,20 +6,21 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from resilience._layout import Layout, Missing, Use, planner
+from resilience._layout import Layout, Missing, Needs, Use, offers, planner
 
 from ..._member import Held, Part
 
 Verdict = Literal["ok", "differs", "unverified"]
 
 
-class RankResult(msgspec.Struct):
+class RankResult(msgspec.Struct, omit_defaults=True):
     group: str
     rank: int | None
     verdict: Verdict
     versions: list[int]  # that it was compared with: several if a sync landed meanwhile
     differs: list[str]
     reason: str | None  # why not all of it was compared
+    copies_differ: list[str] = []  # those of `differs` on which the trainer ranks disagree with each other
 
 
 class Result(msgspec.Struct):
@@ -39,24 +40,30 @@ class Pairing(NamedTuple):
     missing: Missing  # what these holders lack
 
 
-def pairing(wanted: Layout, missing: Missing, holders: Mapping[str, Layout]) -> Pairing:
-    """By the plan of a fetch, so that of replicas on the trainer, the one that supplied a part is asked."""
-    plan = planner.plan(wanted, missing, holders, cast=True, seed=wanted.digest.hex())
-    found = []
-    for holder, uses in plan.reads.items():
-        for use in uses:
-            piece, pairs = use.piece, []
-            published = holders[holder].entries[piece.name].dtype
-            for name in use.fills:
-                entry = wanted.distinct[name]
-                cast = None if entry.dtype == published else entry.dtype
+def pairing(wanted: Layout, needs: Needs, missing: Missing, holders: Mapping[str, Layout]) -> Pairing:
+    """A fetch's plan cuts the weights into parts, and each is paired with every copy that the trainer has."""
+    plan = planner.plan(wanted, missing, holders, cast=True, seed=wanted.digest.hex(), needs=needs)
+    uses = [use for reads in plan.reads.values() for use in reads]
+    listed, found = offers(holders, (use.piece.name for use in uses)), []
+    for use in uses:
+        piece, allowed = use.piece, needs.only_from.get(use.piece.name, holders)
+        copies = [
+            (holder, kind.dtype, shard, common)
+            for holder, kind in listed[piece.name].kinds.items()
+            for shard, held in enumerate(kind.boxes if holder in allowed else ())
+            if (common := held.intersect(piece.box))
+        ]
+        pairs = []
+        for entry in (wanted.distinct[needs.ties.get(name, name)] for name in use.fills + use.checks):
+            for holder, dtype, theirs, common in copies:
+                cast = None if entry.dtype == dtype else entry.dtype
                 pairs += [
-                    Pair(Part(name, shard, box, cast), holder, Part(piece.name, piece.shard, box, cast))
-                    for shard, held in enumerate(entry.boxes)
-                    if (box := held.intersect(piece.box))
+                    Pair(Part(entry.name, ours, box, cast), holder, Part(piece.name, theirs, box, cast))
+                    for ours, held in enumerate(entry.boxes)
+                    if (box := held.intersect(common))
                 ]
-            if pairs:
-                found.append((use, pairs))
+        if pairs:
+            found.append((use, pairs))
     found.sort(key=lambda item: (item[0].piece.name, item[0].piece.box.offset))
     return Pairing(found, plan.missing)
 
@@ -67,10 +74,11 @@ class Account:
 
     group: str
     rank: int | None
-    digest: bytes | None = None
+    layouts: tuple[bytes, bytes] | None = None  # the digests of its own, and of the manifest
     missing: Missing | None = None  # None while that is all of it
     versions: set[int] = field(default_factory=set)
     differs: set[str] = field(default_factory=set)
+    copies_differ: set[str] = field(default_factory=set)
     reason: str = "it was not asked"
 
     @property
@@ -78,13 +86,13 @@ class Account:
         return self.missing is not None and not self.missing
 
     def expect(self, held: Held) -> None:
-        if held.digest != self.digest:
-            self.digest, self.missing = held.digest, None
+        if (held.digest, held.manifest) != self.layouts:
+            self.layouts, self.missing = (held.digest, held.manifest), None
 
     def compare(
         self,
         held: Held,
-        wanted: Layout,
+        everything: Missing,
         paired: Pairing,
         live: Mapping[Part, int],
         published: Mapping[str, Mapping[Part, int]],
@@ -92,14 +100,16 @@ class Account:
         """Take in the checksums that have come, and say whether that was progress."""
         compared = []
         for use, pairs in paired.pairs:
-            sums = [(p.live.name, live.get(p.live), published[p.holder].get(p.published)) for p in pairs]
+            sums = [(p.live, live.get(p.live), published[p.holder].get(p.published)) for p in pairs]
             if all(ours is not None and theirs is not None for _, ours, theirs in sums):
                 compared.append(use)
-                self.differs.update(name for name, ours, theirs in sums if ours != theirs)
+                wrong = {part for part, ours, theirs in sums if ours != theirs}
+                self.differs.update(part.name for part in wrong)
+                self.copies_differ.update(p.name for p, ours, theirs in sums if ours == theirs and p in wrong)
         if len(compared) == len(paired.pairs):
             self.missing = paired.missing
         elif compared:
-            self.missing = planner.remaining(self.missing or planner.everything(wanted), compared)
+            self.missing = planner.remaining(self.missing or everything, compared)
         if compared:
             self.versions.add(held.stamp.version)
         return bool(compared)
@@ -107,7 +117,15 @@ class Account:
     def result(self) -> RankResult:
         verdict: Verdict = "differs" if self.differs else "ok" if self.done else "unverified"
         reason = None if self.done else self.reason
-        return RankResult(self.group, self.rank, verdict, sorted(self.versions), sorted(self.differs), reason)
+        return RankResult(
+            self.group,
+            self.rank,
+            verdict,
+            sorted(self.versions),
+            sorted(self.differs),
+            reason,
+            sorted(self.copies_differ),
+        )
 
 
 def conclude(ranks: list[RankResult], reasons: list[str]) -> Result:

@@ -53,7 +53,8 @@ def verify_lines(result: Result) -> Iterator[str]:
         if rank.verdict == "ok":
             yield f"ok          {who} holds {version if rank.versions else 'no elements'}"
         for name in rank.differs:
-            yield f"DIFFERS     {who}: {name!r} is not {version}"
+            why = " on every trainer rank: their copies differ" * (name in rank.copies_differ)
+            yield f"DIFFERS     {who}: {name!r} is not {version}{why}"
         if rank.reason:
             yield plain(f"UNVERIFIED  {who}: {rank.reason}")
     for reason in result.reasons:

@@ -9,7 +9,7 @@ import anyio
 import msgspec
 
 from resilience import LayoutError
-from resilience._layout import Layout, planner
+from resilience._layout import Layout, Needs, needs
 from resilience._membership import TRAINER, TRAINING, Member, Stamp
 from transport import ProtocolError
 from transport._runtime import in_thread
@@ -83,10 +83,12 @@ class _Verifying:
         holdings = await self._holdings([*accounts, *trainers])
         sources = _sources({i: holdings[i] for i in trainers if i in holdings})
         orders: dict[str, dict[Held, _Order]] = defaultdict(lambda: defaultdict(_Order))
-        work: dict[str, tuple[Held, Pairing]] = {}
+        work: dict[str, tuple[Held, Needs, Pairing]] = {}
 
         def plan() -> None:
-            plans: dict[object, Pairing] = {}  # shared by the replicas of a rank that are equally far
+            plans: dict[
+                object, tuple[Needs, Pairing]
+            ] = {}  # shared by the replicas of a rank that are equally far
             for i, account in accounts.items():
                 if i not in holdings or not holdings[i].versions:
                     account.reason = holdings[i].why_none if i in holdings else account.reason
@@ -96,11 +98,12 @@ class _Verifying:
                 wanted, theirs = self._layouts[held.digest], sources[held.stamp]
                 if (key := (held, id(account.missing))) not in plans:
                     layouts = {holder: self._layouts[h.digest] for holder, h in theirs.items()}
-                    plans[key] = pairing(wanted, account.missing or planner.everything(wanted), layouts)
-                    for pair in (pair for _, pairs in plans[key].pairs for pair in pairs):
+                    needed = needs(wanted, self._layouts[held.manifest])
+                    plans[key] = needed, pairing(wanted, needed, account.missing or needed.missing, layouts)
+                    for pair in (pair for _, pairs in plans[key][1].pairs for pair in pairs):
                         orders[pair.holder][theirs[pair.holder]].parts[pair.published] = None
-                work[i] = held, plans[key]
-                orders[i][held].parts = {p.live: None for _, pairs in plans[key].pairs for p in pairs}
+                work[i] = held, *plans[key]
+                orders[i][held].parts = {p.live: None for _, pairs in plans[key][1].pairs for p in pairs}
 
         await in_thread(plan)
         async with anyio.create_task_group() as sides:  # apart, so that the trainer is never last in line
@@ -108,11 +111,11 @@ class _Verifying:
                 sides.start_soon(self._collect, {i: orders[i] for i in side if i in orders})
 
         def compare() -> Iterator[str]:
-            for i, (held, paired) in work.items():
+            for i, (held, needed, paired) in work.items():
                 account, ours = accounts[i], orders[i][held]
                 theirs = {holder: orders[holder][h] for holder, h in sources[held.stamp].items()}
                 sums = {holder: order.sums for holder, order in theirs.items()}
-                if account.compare(held, self._layouts[held.digest], paired, ours.sums, sums):
+                if account.compare(held, needed.missing, paired, ours.sums, sums):
                     yield i
                 account.reason = ours.stopped or self._lacking(held.stamp, theirs, trainers, paired)
 
@@ -134,10 +137,10 @@ class _Verifying:
 
         async def ask(member: Member) -> Holdings:
             holdings = decoded(await observer.ask(member, HOLDINGS), Holdings)
-            for digest in {held.digest for held in holdings.versions}:
+            for digest in {digest for held in holdings.versions for digest in _digests(held)}:
                 if digest not in self._layouts and (encoded := await observer.ask(member, LAYOUT, digest)):
                     self._layouts[digest] = await in_thread(lambda: _layout(encoded, digest))  # noqa: B023
-            known = [held for held in holdings.versions if held.digest in self._layouts]
+            known = [held for held in holdings.versions if _digests(held) <= self._layouts.keys()]
             return Holdings(known, holdings.why_none or "its layout has just changed")
 
         answers, errors = await observer.each(self._reachable(ids), ask)
@@ -163,6 +166,10 @@ class _Verifying:
 
     def _reachable(self, ids: Iterable[str]) -> list[Member]:
         return [self._members[i] for i in ids if i not in self._lost]
+
+
+def _digests(held: Held) -> set[bytes]:
+    return {held.digest, held.manifest or held.digest}
 
 
 def _sources(holdings: dict[str, Holdings]) -> dict[Stamp, dict[str, Held]]:

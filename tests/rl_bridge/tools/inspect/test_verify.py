@@ -122,6 +122,19 @@ def test_tied_weights(url, tied_there, tied_here):
         assert differences(url) == {("g", 0): ["embed" if tied_here else "head"]}
 
 
+def test_copies_that_differ_where_no_sample_looks_are_found(url):
+    tensors, wanted = {"w": torch.ones(600, 500)}, {"w": torch.zeros(600, 500)}
+    with synced(url, [tensors] * 3, [wanted]) as (publishers, (subscriber,)):
+        assert differences(url) == {}
+        for version, odd in enumerate(publishers[1:], 2):
+            for publisher in publishers:
+                tensors["w"][1, 2] = 2.0 if publisher is odd else 1.0
+                publisher.publish(tensors, version)
+            subscriber.sync(timeout=20)
+            assert differences(url) == {("g", 0): ["w"]}
+        assert "their copies differ" in run("verify", url).stdout
+
+
 def test_fp8_values_and_scales(url):
     tensors, name = {"mlp.up_proj.weight": torch.randn(300, 260)}, "mlp.up_proj.weight"
     wanted = [rl_bridge.fp8_destinations(zeros(part(tensors, r, 2, {name: 1}))) for r in range(2)]

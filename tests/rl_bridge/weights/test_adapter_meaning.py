@@ -1,0 +1,48 @@
+"""An adapter is applied only where it gives the trainer's logits."""
+
+import peft
+import pytest
+import torch
+
+from rl_bridge import LayoutError
+from rl_bridge.blocking import Publisher, Subscriber
+from tests.rl_bridge.weights.test_lora import TOKENS, adapted, config, llama, sync
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def tuned():
+    model = llama()
+    model.model.layers[1].mlp.down_proj.weight.data.mul_(1.001)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("base", "options", "message"),
+    [
+        (llama, {"lora_alpha": 28}, "scaling 1.75 on the trainer, but with scaling 7 here"),
+        (llama, {"use_rslora": True}, "scaling 3.5 here"),
+        (llama, {"alpha_pattern": {"v_proj": 1}}, r"v_proj.lora_A.weight' is applied with"),
+        (llama, {"target_modules": ["q_proj"]}, r"the trainer's adapter has '\S+k_proj"),
+        (lambda: llama(seed=1), {}, "another base"),
+        (lambda: llama(seed=1, dtype=torch.bfloat16), {}, "another base"),
+        (tuned, {}, r"another base: '\S+layers.1.mlp.down_proj.weight'"),
+    ],
+)
+def test_an_adapter_that_would_mean_something_else_is_refused(url, base, options, message):
+    generator = peft.get_peft_model(base(), config(**options)).eval()
+    before = generator(TOKENS).logits
+    with pytest.raises(LayoutError, match=message):
+        sync(url, adapted(llama()), generator, lora="adapter")
+    assert torch.equal(generator(TOKENS).logits, before)
+
+
+def test_a_rounded_base_will_do_until_it_is_discarded(url):
+    model, generator = adapted(llama()), peft.get_peft_model(llama(dtype=torch.bfloat16), config()).eval()
+    with Subscriber(url, generator) as subscriber, Publisher(url, lora="adapter", linger=0) as publisher:
+        publisher.publish(model, 1)
+        subscriber.sync(timeout=20)
+        torch.testing.assert_close(generator(TOKENS).logits.float(), model(TOKENS).logits, atol=0.03, rtol=0)
+        generator.lm_head.weight.data.zero_()
+        with pytest.raises(LayoutError, match="another base"):
+            subscriber.sync(min_version=1, timeout=20)
