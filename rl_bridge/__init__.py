@@ -9,7 +9,21 @@ if TYPE_CHECKING:
     from resilience._layout import Shard
 
     from . import blocking
-    from ._job import Change, Changes, Coordinator, Job, Member, Metrics, launched
+    from ._job import (
+        Change,
+        Changes,
+        Coordinator,
+        GroupTraffic,
+        Inbox,
+        InboxStatistics,
+        Item,
+        Job,
+        Member,
+        Metrics,
+        Outbox,
+        OutboxStatistics,
+        launched,
+    )
     from ._member import OperationStatistics, PeerStatistics, Statistics
     from ._publisher import Publisher, Report, Update
     from ._subscriber import GroupView, Staged, Subscriber
@@ -22,12 +36,18 @@ __all__ = [
     "Coordinator",
     "Dropped",
     "GroupChanged",
+    "GroupTraffic",
     "GroupView",
+    "Inbox",
+    "InboxStatistics",
+    "Item",
     "Job",
     "LayoutError",
     "Member",
     "Metrics",
     "OperationStatistics",
+    "Outbox",
+    "OutboxStatistics",
     "PeerStatistics",
     "Publisher",
     "Report",
@@ -46,7 +66,21 @@ __all__ = [
 _HOMES = {
     "resilience": ("Dropped", "GroupChanged", "LayoutError", "RunFinished"),
     "resilience._layout": ("Shard",),
-    "._job": ("Change", "Changes", "Coordinator", "Job", "Member", "Metrics", "launched"),
+    "._job": (
+        "Change",
+        "Changes",
+        "Coordinator",
+        "GroupTraffic",
+        "Inbox",
+        "InboxStatistics",
+        "Item",
+        "Job",
+        "Outbox",
+        "OutboxStatistics",
+        "Member",
+        "Metrics",
+        "launched",
+    ),
     "._member": ("OperationStatistics", "PeerStatistics", "Statistics"),
     "._publisher": ("Publisher", "Report", "Update"),
     "._subscriber": ("GroupView", "Staged", "Subscriber"),

@@ -1,21 +1,24 @@
 """The same classes for code without an event loop: `with` in place of `async with`, and plain calls."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from resilience import RunFinished
+from transport._channel import Blocking
 
 from . import _job, _publisher, _subscriber
-from ._job import Change, Member
+from ._job import Change, InboxStatistics, Item, Member, OutboxStatistics
 from ._member import Statistics, drive
 from ._publisher import Report
 from ._weights import Weights
 
-__all__ = ["Coordinator", "Job", "Publisher", "Staged", "Subscriber", "Update"]
+__all__ = ["Coordinator", "Inbox", "Job", "Outbox", "Publisher", "Staged", "Subscriber", "Update"]
 
 _P = ParamSpec("_P")
-_A = TypeVar("_A", _job.Coordinator, _job.Job, _publisher.Publisher, _subscriber.Subscriber)
+_A = TypeVar(
+    "_A", _job.Coordinator, _job.Inbox, _job.Job, _job.Outbox, _publisher.Publisher, _subscriber.Subscriber
+)
 
 
 def _same_arguments(original: Callable[Concatenate[Any, _P], None]) -> Callable[Concatenate[Any, _P], None]:
@@ -187,3 +190,41 @@ class Job(_Blocking[_job.Job]):
     def watch(self) -> Iterator[Change]:
         changes = self._inner.watch()
         return iter(lambda: drive(changes.__anext__()), None)
+
+
+class Inbox(_Blocking[_job.Inbox]):
+    """See `rl_bridge.Inbox`."""
+
+    _wraps = _job.Inbox
+    _init = _same_arguments(_job.Inbox.__init__)
+    __init__ = _init
+
+    def get(self, min_version: int | None = None, *, timeout: float | None = None) -> Item:
+        return Blocking.run(self._inner.get(min_version, timeout=timeout))
+
+    def statistics(self) -> InboxStatistics:
+        return self._inner.statistics()
+
+
+class Outbox(_Blocking[_job.Outbox]):
+    """See `rl_bridge.Outbox`."""
+
+    _wraps = _job.Outbox
+    _init = _same_arguments(_job.Outbox.__init__)
+    __init__ = _init
+
+    def put(
+        self,
+        tensors: Mapping[str, Any],
+        *,
+        version: int | None,
+        meta: Any = None,
+        timeout: float | None = None,
+    ) -> None:
+        Blocking.run(self._inner.put(tensors, version=version, meta=meta, timeout=timeout))
+
+    def flush(self, *, timeout: float | None = None) -> None:
+        Blocking.run(self._inner.flush(timeout=timeout))
+
+    def statistics(self) -> OutboxStatistics:
+        return self._inner.statistics()

@@ -1,4 +1,4 @@
-"""A job as a whole: its coordinator, launching its ranks, watching it, and its metrics."""
+"""A job as a whole: its coordinator, launching its ranks, watching it, its metrics, and its inboxes."""
 
 from .coordinator import Coordinator
 from .hooks import require_hooks
@@ -6,16 +6,23 @@ from .job import Change, Changes, Job, Member, Role, describe
 from .launch import default_url, launched
 from .metrics import Metrics
 from .observer import Observer, decoded, observing, survey
+from .rollouts import GroupTraffic, Inbox, InboxStatistics, Item, Outbox, OutboxStatistics
 from .text import plain
 
 __all__ = [
     "Change",
     "Changes",
     "Coordinator",
+    "GroupTraffic",
+    "Inbox",
+    "InboxStatistics",
+    "Item",
     "Job",
     "Member",
     "Metrics",
     "Observer",
+    "Outbox",
+    "OutboxStatistics",
     "Role",
     "decoded",
     "default_url",
@@ -24,5 +31,6 @@ __all__ = [
     "observing",
     "plain",
     "require_hooks",
+    "rollouts",
     "survey",
 ]

@@ -1,6 +1,7 @@
-"""The statistics of this process's publishers and subscribers, for Prometheus."""
+"""The statistics of this process's publishers, subscribers, inboxes and outboxes, for Prometheus."""
 
 import importlib.util
+import itertools
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Self
@@ -11,11 +12,13 @@ from transport._runtime import descriptors
 
 from .._member import Statistics, entered, statistics
 from .job import describe
+from .rollouts import open_inboxes, open_outboxes
 from .text import plain
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
 
+_Samples = Iterator[tuple[str, float | None, dict[str, str]]]
 _PREFIX = "rl_bridge_"
 _FAMILIES = {
     "version": ("gauge", "The last version that this rank has published, or that its weights hold"),
@@ -29,6 +32,15 @@ _FAMILIES = {
     "operations": ("counter", "Operations that have ended"),
     "operation_seconds": ("counter", "Time in operations that have ended"),
     "operation_bytes": ("counter", "Bytes of operations that have ended"),
+    "inbox_outboxes": ("gauge", "A group's outboxes that are connected to an inbox"),
+    "inbox_waiting_items": ("gauge", "Items that have arrived and wait for get()"),
+    "inbox_items": ("counter", "Items that get() has taken, or refused for their version"),
+    "inbox_bytes": ("counter", "Tensor bytes of the items that have arrived"),
+    "outbox_connected": ("gauge", "1 while it is connected to its inbox"),
+    "outbox_pending_items": ("gauge", "Items that it keeps until the inbox's owner takes them"),
+    "outbox_items": ("counter", "Items that have been put"),
+    "outbox_bytes": ("counter", "Tensor bytes of those"),
+    "outbox_resent_items": ("counter", "Items sent again after a cut or a restart of the inbox"),
 }
 
 
@@ -73,23 +85,47 @@ class Metrics:
         from prometheus_client import Metric
 
         families = {name: Metric(_PREFIX + name, text, kind) for name, (kind, text) in _FAMILIES.items()}
-        for role in entered():
-            me = role.membership.me
-            seen = describe(role.membership.roster, me)
-            own = {
-                "role": seen.role,
-                "group": me.team,
-                "rank": "" if seen.rank is None else str(seen.rank),
-                "member": me.id,
-            }
-            for name, value, more in _samples(statistics(role)):
-                if value is not None:
-                    family, labels = families[name], {key: plain(text) for key, text in (own | more).items()}
-                    family.add_sample(family.name + "_total" * (family.type == "counter"), labels, value)
+        for name, value, labels in itertools.chain(_of_members(), _of_inboxes(), _of_outboxes()):
+            if value is not None:
+                family, texts = families[name], {key: plain(text) for key, text in labels.items()}
+                family.add_sample(family.name + "_total" * (family.type == "counter"), texts, value)
         return list(families.values())
 
 
-def _samples(counters: Statistics) -> Iterator[tuple[str, float | None, dict[str, str]]]:
+def _of_members() -> _Samples:
+    for role in entered():
+        me = role.membership.me
+        seen = describe(role.membership.roster, me)
+        rank = "" if seen.rank is None else str(seen.rank)
+        own = {"role": seen.role, "group": me.team, "rank": rank, "member": me.id}
+        for name, value, more in _samples(statistics(role)):
+            yield name, value, own | more
+
+
+def _of_inboxes() -> _Samples:
+    for member, read in open_inboxes.copy().items():
+        inbox = read()
+        for group, traffic in inbox.groups.items():
+            labels = {"inbox": inbox.name, "group": group, "member": member}
+            yield "inbox_outboxes", traffic.outboxes, labels
+            yield "inbox_waiting_items", traffic.waiting, labels
+            yield "inbox_items", traffic.taken, labels | {"outcome": "taken"}
+            yield "inbox_items", traffic.refused, labels | {"outcome": "refused"}
+            yield "inbox_bytes", traffic.bytes, labels
+
+
+def _of_outboxes() -> _Samples:
+    for member, read in open_outboxes.copy().items():
+        outbox = read()
+        labels = {"inbox": outbox.inbox, "group": outbox.group, "member": member}
+        yield "outbox_connected", outbox.connected, labels
+        yield "outbox_pending_items", outbox.pending, labels
+        yield "outbox_items", outbox.items, labels
+        yield "outbox_bytes", outbox.bytes, labels
+        yield "outbox_resent_items", outbox.resent, labels
+
+
+def _samples(counters: Statistics) -> _Samples:
     yield "version", counters.version, {}
     yield "connected", counters.connected, {}
     yield "snapshot_bytes", counters.snapshot_bytes, {}

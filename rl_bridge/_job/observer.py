@@ -14,6 +14,8 @@ from transport import PeerLost, ProtocolError, TransportError
 from transport._link import LEASE, check_seconds, job_token
 from transport._runtime import IoThread, msgpack, within
 
+from .rollouts import inboxes
+
 T = TypeVar("T")
 _AT_ONCE = 128  # connections, well within the usual limit of 1024 descriptors
 
@@ -111,7 +113,7 @@ class Survey:
     roster: Roster
     """As it was at the end: `members`, `views`, `departed`, `progress` and `head`."""
     asked: dict[str, Member]
-    """The members that were live at the start, by id. Each is in `answers` or in `errors`."""
+    """The members and inboxes that were live at the start, by id. Each is in `answers` or in `errors`."""
     answers: dict[str, bytes]
     errors: dict[str, str]
     silent: set[str]
@@ -121,12 +123,12 @@ class Survey:
 def survey(
     url: str, topic: str, body: bytes = b"", *, token: str | bytes | None = None, timeout: float = 5.0
 ) -> Survey:
-    """Every live member's answer to one question. Raises `TimeoutError` if the store cannot be reached."""
+    """Every live member's and inbox's answer to one question. Raises `TimeoutError` if the store cannot be reached."""
     with observing(url, token, timeout) as (engine, observer):
 
         async def work() -> tuple[dict[str, Member], dict[str, bytes], dict[str, str]]:
             await observer.refresh()
-            asked = dict(observer.roster.members)
+            asked = observer.roster.members | {inbox.id: inbox for inbox in inboxes(observer.roster)}
             return asked, *await observer.each(asked.values(), lambda m: observer.ask(m, topic, body))
 
         found = engine.call_blocking(work)

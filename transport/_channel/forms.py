@@ -8,7 +8,8 @@ from typing import Any, Self
 import msgspec
 import torch
 
-from .._runtime import DTYPE_NAMES, DTYPES, ProtocolError, as_tensor, msgpack
+from .._link import wire
+from .._runtime import CPU, DTYPE_NAMES, DTYPES, Copies, ProtocolError, Ready, as_tensor, empty, move, msgpack
 from . import protocol
 
 Key = tuple[tuple[str, ...], tuple[torch.dtype, ...], tuple[tuple[int, ...], ...]]
@@ -50,6 +51,18 @@ class Bundle:
         self.addresses = list(map(kind.data_ptr, values)) if dense else None
         return dense
 
+    def host_copy(self) -> dict[str, torch.Tensor]:
+        """Contiguous, and exact to the bit. It waits for the work that this thread has queued on a GPU."""
+        names, dtypes, shapes = self.key
+        copies = [empty(shape, dtype, CPU) for dtype, shape in zip(dtypes, shapes, strict=True)]
+        if self.addresses is None:
+            Ready(self.values).wait()
+            Copies(zip(copies, self.values, strict=True)).run()
+        else:
+            for copy, address in zip(copies, self.addresses, strict=True):
+                move(copy.data_ptr(), address, copy.nbytes)
+        return dict(zip(names, copies, strict=True))
+
 
 class Form:
     """The names, dtypes and shapes of one message, and the sizes that follow from them."""
@@ -88,6 +101,12 @@ class Form:
             return cls((names, tuple([DTYPES[dtype] for dtype in dtypes]), shapes), b"")
         except KeyError as error:
             raise ProtocolError(f"it sent the dtype {error}, which this version of torch lacks") from None
+
+    def check_frame(self, meta: bytes) -> None:
+        if (size := len(self.encoded) + len(meta) + 32) > wire.MAX_FRAME:
+            raise ValueError(
+                f"names, shapes and metadata take {size} bytes, past the limit of {wire.MAX_FRAME}"
+            )
 
     def cost(self, meta: bytes) -> int:
         return max(protocol.LEAST_COST, self.nbytes + self.weight + len(meta))

@@ -4,7 +4,7 @@
 and the caller is away, and it runs the transfers that come on the backend.
 """
 
-import os
+import copy
 import threading
 import time
 from collections import deque
@@ -33,7 +33,7 @@ from . import lane, protocol
 from .arrivals import Arrival, Request, Tensors
 from .callers import Caller, Doorbell, Turn, deadline_of, wait_for_pipe
 from .forms import Forms
-from .statistics import forked, lane_error, note_loss
+from .statistics import lane_error, note_loss
 
 _SMALL_COPY = 512 << 10  # waking a worker takes longer than copying this
 # A caller that has just been here will be back, and can then take a message without a second copy. So the
@@ -54,7 +54,7 @@ class Receiving:
         recorder: Recorder,
     ) -> None:
         self.link, self.peer, self.recorder = link, link.control.peer, recorder
-        self._attendance, self._engine, self._pid = settings.attendance, current(), os.getpid()
+        self._attendance, self._engine = settings.attendance, current()
         self._max_bytes, self._device = max_bytes, device
         self._inline_bytes = lane.inline_bytes(link, settings) if device.type == "cpu" else 0
         self._lock = threading.Lock()
@@ -103,8 +103,7 @@ class Receiving:
         return len(self._arrivals)
 
     async def recv(self, request: Request, timeout: float | None, caller: Caller) -> Arrival:
-        if self._pid != os.getpid():
-            raise forked()
+        self._engine.check_process()
         deadline = deadline_of(timeout)
         await caller.start()
         if turn := self._turn.request():
@@ -152,7 +151,7 @@ class Receiving:
                 if self._arrivals and not request.ready:
                     return self._arrivals[0]
                 if self._error and not self._arrivals:
-                    raise type(self._error)(*self._error.args)
+                    raise copy.copy(self._error)
                 self._attended = now = time.monotonic()
                 if moved:
                     continue
@@ -367,9 +366,10 @@ class Receiving:
             self._bell.ring()
         self._changed.notify()
 
-    async def aclose(self) -> None:
+    async def aclose(self, *, clean: bool = True) -> None:
         self._acknowledge()
-        self.link.control.post(protocol.Bye())
+        if clean:
+            self.link.control.post(protocol.Bye())
         self._ending = closed = Closed("this receiver is closed")
         with self._lock:
             self._broken = True

@@ -4,8 +4,8 @@ A message that fits the credit and the lane is written on the caller's thread. W
 or goes to the backend, is left to the engine, so that it moves on while the caller's loop is blocked.
 """
 
+import copy
 import math
-import os
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -18,9 +18,7 @@ import torch
 
 from .._link import Link, Settings, wire
 from .._runtime import (
-    CPU,
     Closed,
-    Copies,
     Lock,
     PeerLost,
     Ready,
@@ -36,7 +34,7 @@ from ..backends import Payload, Pipe
 from . import lane, protocol
 from .callers import Caller, Doorbell, deadline_of, wait_for_pipe
 from .forms import Bundle, Form, Forms
-from .statistics import forked, lane_error, note_loss
+from .statistics import lane_error, note_loss
 
 _TICK = 0.01  # seconds without movement on the lane after which the engine steps in
 _IDLE_TICKS = 10  # after so many, it stops looking until the next message
@@ -67,11 +65,6 @@ def encode_meta(meta: Any) -> bytes:
     return encoded
 
 
-def check_frame(form: Form, meta: bytes) -> None:
-    if (size := len(form.encoded) + len(meta) + 32) > wire.MAX_FRAME:
-        raise ValueError(f"names, shapes and metadata take {size} bytes, past the limit of {wire.MAX_FRAME}")
-
-
 class Sending:
     """Made, and closed, on the engine."""
 
@@ -81,8 +74,9 @@ class Sending:
         self.link, self.peer, self.recorder = link, link.control.peer, recorder
         self.sent = self.acknowledged = self.settled = 0
         self.error: TransportError | None = None
+        self.peer_closed = False
         self.on_news: Callable[[], None] = lambda: None  # on the engine, after each `Ack` and at the end
-        self._attendance, self._engine, self._pid = settings.attendance, current(), os.getpid()
+        self._attendance, self._engine = settings.attendance, current()
         self._max_bytes, self._limit = terms.max_message_bytes, terms.limit
         self._inline_bytes = min(terms.inline_bytes, lane.inline_bytes(link, settings))
         self._lock = threading.Lock()
@@ -108,8 +102,7 @@ class Sending:
     def check_open(self) -> None:
         if self._closed:
             raise Closed("this sender is closed")
-        if self._pid != os.getpid():
-            raise forked()
+        self._engine.check_process()
 
     def prepare(self, tensors: Mapping[str, Any], meta: bytes) -> Outgoing:
         """On the thread whose CUDA streams the message must follow."""
@@ -120,7 +113,7 @@ class Sending:
                 f"{form.nbytes} bytes are past the limit of {self._max_bytes} that "
                 f"{self.peer} has set; split the message or raise max_message_bytes= there"
             )
-        check_frame(form, meta)
+        form.check_frame(meta)
         message = Outgoing(form, bundle.values, meta)
         if not form.nbytes:
             message.views = []
@@ -128,8 +121,7 @@ class Sending:
             message.ready = Ready(bundle.values)
         elif form.nbytes <= self._inline_bytes:
             if addresses is None:
-                message.tensors = [torch.empty(t.shape, dtype=t.dtype, device=CPU) for t in bundle.values]
-                Copies(zip(message.tensors, bundle.values, strict=True)).run()
+                message.tensors = list(bundle.host_copy().values())
                 addresses = [tensor.data_ptr() for tensor in message.tensors]
             message.views = lane.views_of(addresses, form.sizes)
             if self._lane.pipe.fallible:
@@ -239,19 +231,19 @@ class Sending:
                 await in_thread(message.ready.wait)
             await anyio.lowlevel.checkpoint_if_cancelled()
             if not self._has_room(message):
-                self._urge(message.cost)
+                self.urge(message.cost)
             await self._changed.until(lambda: self.error or (self._has_room(message) and not self._broken))
             with self._lock:
                 self._check()
                 self._commit(message)
             if message.views is not None:
                 if self._lane.unsent:
-                    self._urge()
+                    self.urge()
                     await self._changed.until(lambda: self.error or not self._lane.unsent)
                 if self._lane.unsent:
                     self._check()
                 return
-            self._urge()
+            self.urge()
             try:
                 await self.link.run(lambda: self.link.backend.send(Payload(message.tensors)), protocol.GRACE)
             except TransportError:
@@ -262,17 +254,17 @@ class Sending:
     async def flush(self) -> None:
         """On the engine."""
         target = self.sent
-        self._urge()
+        self.urge()
         await self._changed.until(lambda: self.error or self.acknowledged >= target)
         if self.acknowledged < target:
             self._check()
 
     def _check(self) -> None:
         if self.error:
-            raise type(self.error)(*self.error.args)
+            raise copy.copy(self.error)
 
-    def _urge(self, cost: int = 0) -> None:
-        """Have both engines move what has been sent, in case either caller is busy with something else."""
+    def urge(self, cost: int = 0) -> None:
+        """On the engine: have both engines move what has been sent, in case either caller is busy."""
         if self.error:
             return
         if (sent := self.sent) > max(self._asked, self.acknowledged) or cost:
@@ -300,7 +292,7 @@ class Sending:
                 idle, seen = idle + 1 if seen == self._lane.moved else 0, self._lane.moved
                 self._watching = idle < _IDLE_TICKS or bool(self._lane.unsent)
             if idle:
-                self._urge()
+                self.urge()
 
     async def _listen(self) -> None:
         control = self.link.control
@@ -310,6 +302,7 @@ class Sending:
                 self._changed.notify()
                 self.on_news()
             error: TransportError = PeerLost(f"{self.peer} has closed its end")
+            self.peer_closed = True
             control.fail(error)
         except TransportError as lost:
             error = lost

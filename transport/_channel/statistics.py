@@ -43,7 +43,3 @@ def lane_error(peer: str, error: BaseException) -> TransportError:
     if isinstance(error, OSError | TransportError):
         return sockets.explained(error, f"lost {peer}")
     return TransportError(f"a transfer with {peer} failed: {error!r}")
-
-
-def forked() -> RuntimeError:
-    return RuntimeError("this channel belongs to the process that this one was forked from")

@@ -7,7 +7,7 @@ from rich.filesize import decimal
 
 from ..._job import plain
 from .comparison import Result
-from .status import Status
+from .status import InboxStatus, Status
 
 
 def status_lines(status: Status) -> list[str]:
@@ -40,10 +40,23 @@ def status_lines(status: Status) -> list[str]:
             for m in status.members
         ],
     )
+    lines += _table(
+        ("INBOX", "GROUP", "OUTBOXES", "VERSION", "WAITING", "TAKEN", "REFUSED", "RECEIVED", ""),
+        [row for inbox in status.inboxes for row in _inbox_rows(inbox)],
+    )
     return lines + _table(
         ("DROPPED", "RANK", "WHEN", "REASON"),
         [(d.group or "(trainer)", d.rank, _ago(d.seconds_ago), d.reason) for d in status.drops],
     )
+
+
+def _inbox_rows(inbox: InboxStatus) -> list[Sequence[object]]:
+    return [
+        (inbox.name, group, t.outboxes, t.version, t.waiting, t.taken, t.refused, decimal(t.bytes), "")
+        for group, t in inbox.groups.items()
+    ] or [
+        (inbox.name, *[None] * 7, f"NO ANSWER: {inbox.error}" if inbox.error else "no outbox has connected")
+    ]
 
 
 def verify_lines(result: Result) -> Iterator[str]:

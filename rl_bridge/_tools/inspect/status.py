@@ -8,7 +8,7 @@ import msgspec
 from resilience._membership import LEFT, SILENT, TRAINING, Roster, records, team_name
 from transport import ProtocolError
 
-from ..._job import Observer, Role, decoded, describe
+from ..._job import GroupTraffic, InboxStatistics, Observer, Role, decoded, describe, rollouts
 from ..._member import RECENT, STATUS, Departure, Report, lag
 
 
@@ -44,11 +44,19 @@ class Drop(msgspec.Struct):
     seconds_ago: float | None
 
 
+class InboxStatus(msgspec.Struct):
+    name: str
+    address: str
+    error: str | None  # why it did not answer
+    groups: dict[str, GroupTraffic]
+
+
 class Status(msgspec.Struct):
     version: int | None  # the newest complete one
     groups: list[GroupStatus]
     members: list[MemberStatus]
     drops: list[Drop]  # the latest first
+    inboxes: list[InboxStatus] = []
 
 
 async def status(observer: Observer) -> Status:
@@ -60,9 +68,15 @@ async def status(observer: Observer) -> Status:
                 return None
             raise
 
+    async def ask_inbox(inbox: records.Member) -> dict[str, GroupTraffic]:
+        return decoded(await observer.ask(inbox, rollouts.STATUS), InboxStatistics).groups
+
     await observer.refresh()
     reports, errors = await observer.each(list(observer.roster.members.values()), ask)
-    return summarise(observer.roster, {i: report for i, report in reports.items() if report}, errors)
+    found = summarise(observer.roster, {i: report for i, report in reports.items() if report}, errors)
+    traffic, errors = await observer.each(inboxes := rollouts.inboxes(observer.roster), ask_inbox)
+    found.inboxes = [InboxStatus(i.team, i.address, errors.get(i.id), traffic.get(i.id, {})) for i in inboxes]
+    return found
 
 
 def summarise(roster: Roster, reports: Mapping[str, Report], errors: Mapping[str, str]) -> Status:

@@ -91,6 +91,8 @@ def from_job(url: str, timeout: float) -> Evidence:
                 silent.append(member)
             else:
                 evidence.problems.append(f"{member.label} gave no dump: {error}")
+        elif member_id not in roster.departed:
+            evidence.problems.append(f"{found.asked[member_id].label} gave no dump: {error}")
     evidence.listed = _listed(roster, silent)
     if not (found.asked or roster.departed):
         evidence.problems.append(

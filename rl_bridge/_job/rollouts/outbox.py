@@ -1,0 +1,109 @@
+"""A generator's end of the way back."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import msgspec
+
+from resilience._membership.store import check_url
+from transport._channel import Awaiting, Blocking, Bundle, Caller, Form, deadline_of, encode_meta
+from transport._link import LEASE, Settings, check_seconds, check_timeout
+from transport._runtime import within
+
+from ..._member import Front, seconds, whole_number
+from .delivering import Delivering, OutboxOptions, Parcel
+from .protocol import required_label
+from .traffic import OutboxStatistics
+
+
+class Outbox:
+    """Sends items to the job's inbox of this name. Leaving the block cleanly flushes, for up to `linger` seconds.
+
+    It finds the inbox by itself, also after a cut or a restart, and sends again whatever had not been taken.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        name: str,
+        *,
+        group: str,
+        backend: str | Sequence[str] = "auto",
+        token: str | bytes | None = None,
+        lease: float = LEASE,
+        linger: float = 30.0,
+        join_timeout: float | None = None,
+    ) -> None:
+        check_url(url)
+        options = OutboxOptions(
+            url,
+            required_label("name", name),
+            required_label("group", group),
+            Settings.checked(backend, token, lease, "cpu"),
+            check_seconds("linger", linger),
+            seconds("join_timeout", join_timeout),
+        )
+        self._front = Front("outbox", lambda: Delivering(options))
+        self._caller: Caller = Awaiting()
+
+    async def __aenter__(self) -> Self:
+        await self._front.enter()
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        await self._front.exit(error)
+
+    async def put(
+        self,
+        tensors: Mapping[str, Any],
+        *,
+        version: int | None,
+        meta: Any = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Send a copy of the tensors, and `meta` as MessagePack. `version` is that of the weights that made them.
+
+        It waits for the inbox to appear, and while the inbox is full. If it times out, nothing has been sent.
+        """
+        core, caller = self._front.core, Blocking() if self._front.blocking else self._caller
+        if version is None:
+            raise ValueError("version is None: a subscriber has a version only once it has synced")
+        version = whole_number("version", version)
+        check_timeout(timeout)
+        if not isinstance(tensors, Mapping):
+            raise TypeError(f"put takes a mapping from name to tensor, not {type(tensors).__name__}")
+        bundle, deadline = Bundle(tensors), deadline_of(timeout)
+        form, envelope = Form.of(bundle), msgspec.msgpack.encode((version, msgspec.Raw(encode_meta(meta))))
+        form.check_frame(envelope)
+        cost, parcel = form.cost(envelope), None
+        with core.recorder.operation("put", peer=core.peer, version=version, tensors=len(tensors)) as event:
+            await caller.start()
+            while True:
+                if 0 < core.max_bytes < cost:
+                    raise ValueError(
+                        f"this item takes {cost} bytes with its names and metadata, and {core.peer} holds at most "
+                        f"{core.max_bytes} for each outbox; split the item, or raise max_bytes= there"
+                    )
+                if core.max_bytes:
+                    parcel = parcel or Parcel(bundle.host_copy(), envelope, form.nbytes, cost)
+                    if core.add(parcel):
+                        break
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise TimeoutError(
+                        f"{await caller.call(core.engine, core.explain)} (timeout={timeout:g} s)"
+                    )
+                await caller.call(core.engine, lambda: core.room(cost, left))
+            event.bytes = form.nbytes
+        await caller.share(cost)
+
+    async def flush(self, *, timeout: float | None = None) -> None:
+        """Return when every item so far is in the inbox's process, where this one's death cannot lose it."""
+        core, caller = self._front.core, Blocking() if self._front.blocking else self._caller
+        check_timeout(timeout)
+        with core.recorder.operation("flush", peer=core.peer):
+            await caller.call(core.engine, lambda: within(timeout, core.flush, core.lacking))
+
+    def statistics(self) -> OutboxStatistics:
+        """Also after the outbox has closed."""
+        return (self._front.last or self._front.core).statistics()

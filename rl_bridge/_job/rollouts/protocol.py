@@ -1,0 +1,57 @@
+"""An inbox's record in the job's store, and how a connection to it starts. Items count from 0 in each outbox."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+from resilience._membership import Member, Roster, records
+
+from ..._member import label
+
+KEY = "inbox/"
+STATUS = "traffic"
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+_Name = Annotated[str, msgspec.Meta(max_length=200)]
+
+
+class InboxRecord(Member, frozen=True):
+    """It has a member's fields, so that it is dialled and asked like one. `team` is its name."""
+
+    @property
+    def label(self) -> str:
+        return f"inbox {self.team!r}"
+
+
+class Hello(msgspec.Struct):
+    inbox: _Name  # its id, since another one may have its port by now
+    outbox: _Name
+    group: _Name
+    settled: _Count  # the items before this one have been taken, from this inbox or an earlier one
+
+
+class Welcome(msgspec.Struct):
+    received: _Count  # the item to go on with
+    settled: _Count
+    max_bytes: _Count
+
+
+hellos, welcomes = msgspec.msgpack.Decoder(Hello), msgspec.msgpack.Decoder(Welcome)
+
+
+def find(roster: Roster, name: str) -> InboxRecord | None:
+    record = roster.records.get(KEY + name)
+    return records.decode(KEY + name, record.value, InboxRecord) if record else None
+
+
+def inboxes(roster: Roster) -> list[InboxRecord]:
+    return [
+        records.decode(k, r.value, InboxRecord)
+        for k, r in sorted(roster.records.items())
+        if k.startswith(KEY)
+    ]
+
+
+def required_label(name: str, value: Any) -> str:
+    if (checked := label(name, value)) is None:
+        raise ValueError(f"{name} must be printable text of 1 to 200 characters, not None")
+    return checked
