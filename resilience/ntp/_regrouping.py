@@ -6,24 +6,22 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TypeVar
 
 import anyio
 from msgspec.structs import replace
 
 from transport._link import Settings, sockets
-from transport._runtime import Tasks, within
+from transport._runtime import unless, within
 
 from .._errors import GroupChanged, RunFinished, ShardLost
 from .._membership import LEFT, MeetingStore, Membership, Stamp, Standing, sweep, transactions
 from . import _epochs
 from ._epochs import Epoch, Scene
 from ._groups import Groups
+from ._recovery import Recovery
 from ._state import State
-from ._transfer import Transfers
 from ._units import Cut
 
-T = TypeVar("T")
 log = logging.getLogger("resilience")
 
 
@@ -44,7 +42,7 @@ class Regrouping:
         start: int,
         timeout: float,
     ) -> None:
-        self.membership, self.transfers = membership, Transfers(membership, settings)
+        self.membership, self.recovery = membership, Recovery(membership, settings)
         self.epoch: Epoch | None = None
         self.groups: Groups | None = None
         self.ended: str | None = None  # why the epoch is over
@@ -76,9 +74,10 @@ class Regrouping:
                 self._seated = False
                 return Chore.STAND_DOWN
             if self._superseded(scene):
-                posted = posted and not self.transfers.states  # its record must not offer them any longer
-                self.transfers.states, self.pending = [], None
-            if not self.transfers.states and scene.finished():
+                posted = posted and not self.recovery.states  # its record must not offer them any longer
+                self.recovery.keep_only()
+                self.pending = None
+            if not self.recovery.states and scene.finished():
                 raise RunFinished("the other training ranks have finished")
             if not posted or (self._standing.round, self._standing.meeting) != (scene.round, scene.meeting):
                 posted = True
@@ -98,7 +97,7 @@ class Regrouping:
             elif time.monotonic() > since + self._timeout:
                 if not scene.started:
                     raise TimeoutError(f"training cannot begin: {obstacle} (timeout={self._timeout:g} s)")
-                if self.transfers.states:  # a spare is in no position to judge those who are training
+                if self.recovery.states:  # a spare is in no position to judge those who are training
                     await self._expel(late)
             await membership.changed.wait(1.0)
 
@@ -117,14 +116,14 @@ class Regrouping:
 
     async def fill(self, state: State, epoch: Epoch) -> None:
         try:
-            await self._while_it_lasts(lambda: self.transfers.fill(state, epoch))
+            await self._while_it_lasts(lambda: self.recovery.fill(state, epoch))
         except BaseException:
             state.stamp = None
             raise
         # The old state stays until all have theirs, since it may be the only copy of some.
         state.stamp = epoch.stamp
-        self.transfers.states = [
-            *(s for s in self.transfers.states if s.stamp == state.stamp and s is not state),
+        self.recovery.states = [
+            *(s for s in self.recovery.states if s.stamp == state.stamp and s is not state),
             state,
         ]
 
@@ -145,7 +144,7 @@ class Regrouping:
 
         await self._while_it_lasts(wait)
         self._started = self._running = True
-        self.transfers.states = [state]
+        self.recovery.keep_only(state)
 
     def end(self, reason: str) -> None:
         if self.epoch and not self.ended:
@@ -157,7 +156,7 @@ class Regrouping:
     async def hand_over(self) -> None:
         """Stay as a source until the others train without this rank, or are leaving too."""
         self.end("this rank is leaving")
-        if not self.transfers.states:
+        if not self.recovery.states:
             return
         self.pending = None
         await self._post(self._scene(), leaving=True)
@@ -177,14 +176,14 @@ class Regrouping:
     async def leave(self, cause: BaseException | None) -> None:
         self.end("this rank is leaving")
         await self.membership.leave(LEFT if cause is None else f"left on an error: {cause!r}"[:500])
-        self.transfers.states = []
+        self.recovery.keep_only()
 
     def _scene(self) -> Scene:
         return Scene(self.membership.roster, self._degrees, self._standing.setup, started=self._started)
 
     def _superseded(self, scene: Scene) -> bool:
         """State that training has gone past would be a silent rollback if it were ever used."""
-        states = self.transfers.states
+        states = self.recovery.states
         stamp = states[0].stamp if states else None
         return scene.running > self._seated_in or stamp is None or (scene.newest or stamp) > stamp
 
@@ -205,7 +204,7 @@ class Regrouping:
         return scene.obstacle() or (None if seated else "it is a spare, or its replica is below min_degree")
 
     async def _post(self, scene: Scene, *, leaving: bool = False) -> None:
-        states = self.transfers.states
+        states = self.recovery.states
         self._standing = Standing(
             self._standing.setup,
             max(self._standing.round + 1, scene.round),
@@ -229,7 +228,7 @@ class Regrouping:
         self.loss, self.outgrown, self._running, self._seated = epoch.loss, False, False, True
         self._formed_on, self._seated_in = self.membership.store, epoch.round
         if epoch.initial:
-            self.transfers.states = []
+            self.recovery.keep_only()
         return epoch
 
     def _watch(self) -> None:
@@ -250,17 +249,9 @@ class Regrouping:
         if not membership.roster.settling:
             self.outgrown = _epochs.seating(membership.roster, len(self._degrees)) != epoch.seating
 
-    async def _while_it_lasts(self, work: Callable[[], Awaitable[T]]) -> T:
-        async def watch() -> None:
-            await self.membership.changed.until(lambda: self.ended)
-            scope.cancel()
-
-        watching = Tasks()
-        try:
-            with anyio.move_on_after(self._timeout) as scope:
-                watching.start(watch)
-                return await work()
-        finally:
-            await watching.stop()
+    async def _while_it_lasts(self, work: Callable[[], Awaitable[None]]) -> None:
+        with anyio.move_on_after(self._timeout):
+            if await unless(lambda: self.membership.changed.until(lambda: self.ended), work):
+                return
         self.end(f"the ranks were not ready within {self._timeout:g} s")  # `meet` finds out who is to blame
         raise GroupChanged(self.ended)

@@ -61,6 +61,7 @@ class Trainer:
         bucket_bytes: int = 25 << 20,
         power: Callable[[Pace], object] | None = None,
         power_cap: float = 1.3,
+        backend: str | Sequence[str] = "auto",
         token: str | bytes | None = None,
         lease: float = LEASE,
         address: str | None = None,
@@ -73,7 +74,8 @@ class Trainer:
         if not callable(build) or not (power is None or callable(power)):
             raise TypeError("build must be a function of a Place, and power a function of a Pace or None")
         self._url, self._address, self._cuts, self._build = url, address, _units.cuts(splits), build
-        self._settings = Settings.checked("auto", token, lease, device)
+        self._settings = Settings.checked(backend, token, lease, device)
+        _arguments.check_backends(self._settings)
         self._timeout, self._linger = check_seconds("timeout", timeout, 1), check_seconds("linger", linger)
         self._overlap, self._bucket_bytes, self._power, self._start = overlap, bucket_bytes, power, start
         cap = float(power_cap) if power else 1.0
@@ -330,9 +332,9 @@ class Trainer:
             return core.groups
 
         groups = self._call(form)
-        for old in core.transfers.states:
+        for old in core.recovery.states:
             old.model.zero_grad()
-        state = next((s for s in core.transfers.states if (s.stamp, s.seat) == (epoch.stamp, seat)), None)
+        state = next((s for s in core.recovery.states if (s.stamp, s.seat) == (epoch.stamp, seat)), None)
         if state is None:
             initial = epoch.initial and index == 0
             state = State(self._build, Place(self._replica, seat, self._cuts, groups.model, initial=initial))

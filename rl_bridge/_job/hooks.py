@@ -2,10 +2,11 @@
 
 import inspect
 import pkgutil
+from collections.abc import Mapping
 from importlib import metadata
 
 
-def require_hooks(package: str, hooks: dict[str, tuple[str, ...]]) -> None:
+def require_hooks(package: str, hooks: Mapping[str, tuple[str, ...]]) -> None:
     """`hooks` maps `module:Class.method` to the parameters that it must take."""
     for hook, parameters in hooks.items():
         try:

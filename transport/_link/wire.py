@@ -46,7 +46,6 @@ class Service(enum.IntEnum):
     PROBE = 5
     EXCHANGE = 6
     QUESTION = 7
-    STATE = 8
     INBOX = 20
 
 

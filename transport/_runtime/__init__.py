@@ -17,7 +17,7 @@ from .faults import fault_point, inject
 from .io_thread import IoThread, Undo, current, finished
 from .memory import CPU, Buffer, empty, host_view, map_fd, memfd, move, offsets
 from .ranges import RangeTable
-from .tasks import Lock, Signal, Tasks, in_thread, together, within
+from .tasks import Lock, Signal, Tasks, in_thread, together, unless, within
 from .tensors import DTYPE_NAMES, DTYPES, as_tensor, bits, flat_range, is_lazy, repeats_elements, typed
 
 __all__ = [
@@ -66,5 +66,6 @@ __all__ = [
     "repeats_elements",
     "together",
     "typed",
+    "unless",
     "within",
 ]

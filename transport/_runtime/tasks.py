@@ -144,6 +144,25 @@ async def together(jobs: Iterable[Callable[[], Awaitable[object]]], grace: float
         raise errors[0]
 
 
+async def unless(event: Callable[[], Awaitable[object]], work: Callable[[], Awaitable[object]]) -> bool:
+    """Run `work`, but cancel it if `event` comes first. Returns whether it has finished."""
+    finished = False
+
+    async def run() -> None:
+        nonlocal finished
+        await work()
+        finished = True
+        scope.cancel()
+
+    async def watch() -> None:
+        await event()
+        scope.cancel()
+
+    with anyio.CancelScope() as scope:
+        await together([run, watch])
+    return finished
+
+
 async def within(timeout: float | None, work: Callable[[], Awaitable[T]], late: Callable[[], str]) -> T:
     """Run `work` under a deadline whose TimeoutError says, through `late`, what it was waiting for."""
     if timeout is None:

@@ -17,7 +17,7 @@ from resilience._layout import Layout, Piece, planner
 from resilience._membership import Membership, View
 from transport import PeerLost
 from transport._link import Connection, Service
-from transport._runtime import DTYPES, Tasks, in_thread
+from transport._runtime import DTYPES, in_thread, together, unless
 
 from .contributions import Board, Enrol, Holders, Parts, Pull, Request, Who, pulled, replies
 from .recipe import Recipe
@@ -66,18 +66,11 @@ class Exchange:
             await self._ask(members[0], enrol, Holders)
             await work()
 
-        async def watch() -> None:
-            await membership.changed.until(lambda: board.term is None or board.term != term)
-            scope.cancel()
+        def changed() -> Awaitable[object]:
+            return membership.changed.until(lambda: board.term != term)
 
-        watching = Tasks()
-        try:
-            with anyio.CancelScope() as scope:
-                watching.start(watch)
-                if term is not None and term == board.term:
-                    return await run()
-        finally:
-            await watching.stop()
+        if term is not None and term == board.term and await unless(changed, run):
+            return
         membership.check()
         reason = membership.view.reason if membership.view else "this rank has no seat"
         raise PeerLost(
@@ -150,11 +143,6 @@ class Exchange:
 
     async def _follow(self, route: _Route, keys: Collection[str]) -> list[Part]:
         parts: list[Part] = []
-        errors: list[Exception] = []
-
-        def failed(error: Exception) -> None:
-            errors.append(error)
-            pulls.cancel()
 
         async def pull_from(member: str, pieces: list[Piece]) -> None:
             while pieces:
@@ -174,15 +162,8 @@ class Exchange:
             for member, piece in route.get(key, ()):
                 asked.setdefault(member, []).append(piece)
         self._board.depend(self._term, self._version, asked)
-        pulls, self.awaited = Tasks(failed), set(asked)
-        try:
-            for member, pieces in asked.items():
-                pulls.start(pull_from, member, pieces)
-            await pulls.join()
-        finally:
-            await pulls.stop()
-        if errors:
-            raise errors[0]
+        self.awaited = set(asked)
+        await together(functools.partial(pull_from, member, pieces) for member, pieces in asked.items())
         return parts
 
     def _part(self, piece: Piece, blob: bytearray) -> Part:
