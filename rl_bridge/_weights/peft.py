@@ -25,17 +25,24 @@ class Update(NamedTuple):
     scale: float
     transposed: bool
     rounded: bool  # to the weight's dtype before it is added, as PEFT does for embeddings
+    experts: int = 0  # for a stack of matrices, each with its own part of the factors
 
 
-def merged(walk: Walk) -> tuple[list[tuple[str, Any]], list[Update]]:
-    """The base model's tensors, and the updates that make them what the model computes with."""
+def merged(walk: Walk) -> tuple[Walk, list[Update]]:
+    """The base model, and the updates that make its weights what the model computes with."""
     through = _passages(walk)
     updates = [
-        Update(_bare(f"{prefix}base_layer.weight", through) or "", *update)
+        update._replace(weight=_bare(update.weight, through) or "")
         for prefix, layer in _layers(walk)
         for update in _updates(prefix, layer)
     ]
-    return [(bare, t) for name, t in walk.tensors if (bare := _bare(name, through))], updates
+    base = Walk(
+        walk.root,
+        tensors=[(bare, t) for name, t in walk.tensors if (bare := _bare(name, through))],
+        buffers=[bare for name in walk.buffers if (bare := _bare(name, through))],
+        configured=[(bare, m) for at, m in walk.configured if (bare := _bare(at, through)) is not None],
+    )
+    return base, updates
 
 
 def adapter(walk: Walk) -> tuple[list[tuple[str, Any]], list[str]]:
@@ -122,7 +129,7 @@ def _bare(name: str, through: dict[str, str]) -> str | None:
     return ".".join(kept)
 
 
-def _updates(prefix: str, layer: Any) -> Iterator[tuple[str, str, float, bool, bool]]:
+def _updates(prefix: str, layer: Any) -> Iterator[Update]:
     def refuse(why: str, remedy: str = _REMEDY) -> LayoutError:
         return LayoutError(f"cannot merge the LoRA of {prefix[:-1]!r}: {why}; {remedy}")
 
@@ -134,7 +141,7 @@ def _updates(prefix: str, layer: Any) -> Iterator[tuple[str, str, float, bool, b
     for name in layer.active_adapters:
         if name not in layer.scaling:
             continue
-        if not isinstance(layer, lora.Linear | lora.Embedding):
+        if not isinstance(layer, lora.Linear | lora.Embedding | lora.ParamWrapper):
             kind = f"{type(layer).__module__}.{type(layer).__name__}"
             raise refuse(
                 f"it is a {kind}, not a linear layer or an embedding on a base that is not quantised"
@@ -143,9 +150,17 @@ def _updates(prefix: str, layer: Any) -> Iterator[tuple[str, str, float, bool, b
             raise refuse("it uses DoRA" if layer.use_dora[name] else f"it uses {type(variant).__name__}")
         if layer.lora_bias.get(name):
             raise refuse("it has lora_bias=True")
-        scale = float(layer.scaling[name])
+        scale, weight = float(layer.scaling[name]), f"{prefix}base_layer.weight"
+        b, a = (f"{prefix}lora_{factor}.{name}.weight" for factor in "BA")
         if isinstance(layer, lora.Embedding):
-            yield f"{prefix}lora_embedding_B.{name}", f"{prefix}lora_embedding_A.{name}", scale, True, True
-        else:
-            b, a = (f"{prefix}lora_{factor}.{name}.weight" for factor in "BA")
-            yield b, a, scale, bool(layer.fan_in_fan_out), False
+            b, a = (f"{prefix}lora_embedding_{factor}.{name}" for factor in "BA")
+            yield Update(weight, b, a, scale, True, True)
+        elif isinstance(layer, lora.Linear):
+            yield Update(weight, b, a, scale, bool(layer.fan_in_fan_out), False)
+        else:  # Each parameter of a module has a wrapper of its own, around those of the others.
+            path, inner = f"{prefix}base_layer.", layer.base_layer
+            while isinstance(inner, lora.LoraLayer):
+                path, inner = path + "base_layer.", inner.base_layer
+            experts = layer.num_experts if layer.num_experts > 1 else 0
+            transposed = bool(experts) and not getattr(layer, "_did_swap_in_out_features", False)
+            yield Update(path + layer.parameter_name, b, a, scale, transposed, True, experts)

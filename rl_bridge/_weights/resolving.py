@@ -1,5 +1,6 @@
 """From weights in any of their forms to shards."""
 
+import functools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -10,18 +11,18 @@ from torch import nn
 from resilience import LayoutError
 from resilience._layout import Shard, unchecked_shard
 
+from . import conversions, state_dicts
 from . import dtensor as _dtensor
-from . import experts as _experts
 from . import flat as _flat
 from . import names as _names
 from . import peft as _peft
+from .conversions import Named
 from .fsdp import gathered_parameters
 from .local import PLAIN, check_marks, plain
 from .rename import Renamer, renamed
 
 _Value: TypeAlias = torch.Tensor | Shard | Sequence[Shard] | nn.Module
 Weights: TypeAlias = nn.Module | Sequence[nn.Module] | Mapping[str, _Value] | Iterable[tuple[str, _Value]]
-Named: TypeAlias = list[tuple[str, Any]]
 
 
 def resolve(
@@ -32,11 +33,7 @@ def resolve(
     A caller that is about to write passes `reshard=True`. A sharded module then lets go of its gathered
     copies, on which its next forward pass would otherwise run. A PEFT model stands for its adapter.
     """
-    named = [
-        pair
-        for part in parts(weights)
-        for pair in (part if not isinstance(part, _names.Walk) else _destinations(part, reshard))
-    ]
+    named = [pair for part in parts(weights) for pair in _destinations(part, reshard)]
     return not_empty(shards_of(renamed(named, rename), reshard=reshard), weights)
 
 
@@ -71,11 +68,15 @@ def prefixed(prefix: str, named: Named) -> Named:
     return [(prefix + name, value) for name, value in named] if prefix else named
 
 
-def _destinations(walk: _names.Walk, reshard: bool) -> Named:
-    if walk.peft:
-        return prefixed(walk.prefix, _peft.adapter(walk)[0])
-    named = _experts.of_module(walk.root, walk.tensors, lambda packed: shards_of(packed, reshard=reshard))
-    return prefixed(walk.prefix, named)
+def _destinations(part: _names.Walk | Named, reshard: bool) -> Named:
+    if not isinstance(part, _names.Walk):
+        groups = list(state_dicts.split(part))
+    elif part.peft:
+        return prefixed(part.prefix, _peft.adapter(part)[0])
+    else:
+        groups = [(part.prefix, part.tensors, conversions.of_walk(part))]
+    shards = functools.partial(shards_of, reshard=reshard)
+    return [pair for prefix, named, form in groups for pair in prefixed(prefix, form.apply(named, shards))]
 
 
 def shards_of(named: Iterable[tuple[str, Any]], *, reshard: bool = False) -> dict[str, list[Shard]]:

@@ -3,7 +3,7 @@
 import copy
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -11,24 +11,29 @@ from torch import nn
 
 from resilience import LayoutError
 
-from .._weights import packing
+from .._weights import Slice, of_model
 from ._config import check_config
-from ._plans import Cut, Plan, Rules, Section, Style, pipeline_order
+from ._plans import Cut, Plan, Rules, Section, cut, expert_cut, pipeline_order
 
 _EXPERT = re.compile(r"\.experts\.(\d+)\.")
 _KEPT = 16
 
 
-class Entry(NamedTuple):
+class Item(NamedTuple):
+    """One tensor of a checkpoint."""
+
     shape: tuple[int, ...]
-    cut: Cut | None
+    cut: Cut | None  # How tensor parallelism splits it. None if it stays whole.
     layer: int | None  # The layer whose pipeline stage holds it. None for every stage.
     expert: int | None
+    stacked: bool  # It has all of a layer's experts, along its first dimension.
     identity: int | None  # Equal for tied names.
 
 
 class Catalogue(NamedTuple):
-    entries: dict[str, Entry]
+    """A checkpoint's tensors by name, and how many layers and experts there are to deal out."""
+
+    items: dict[str, Item]
     layers: int
     experts: int
 
@@ -38,76 +43,120 @@ _recent: dict[str, Catalogue] = {}
 _lock = threading.Lock()
 
 
-def catalogue(config: Any, plan: Plan | None) -> Catalogue:
+def catalogue(config: Any, plan: Plan | None = None) -> Catalogue:
+    """What `layout` deals out: the tensors that `save_pretrained` writes for a config, and how each is split."""
     check_config(config)
     if getattr(config, "quantization_config", None):
         raise LayoutError(
-            f"no layout is known for a quantised {config.model_type!r} checkpoint: give this rank's "
-            "weights as a mapping from checkpoint name to rl_bridge.Shard"
+            f"no layout is known for a quantised {config.model_type!r} checkpoint: for its plain weights, "
+            "`del config.quantization_config`, and for block-wise FP8 pass those to rl_bridge.fp8_destinations"
         )
-    key = repr((type(config), vars(config), config.base_model_tp_plan, plan))
+    key = repr((type(config), vars(config), config.get_text_config().base_model_tp_plan, plan))
     with _lock:
         if key not in _recent:
             if len(_recent) == _KEPT:
                 del _recent[next(iter(_recent))]
-            _recent[key] = _read(config, Rules(config, plan))
+            _recent[key] = _read(meta_model(config, attn_implementation="eager"), plan)
         return _recent[key]
 
 
 def meta_model(config: Any, **options: Any) -> Any:
-    from transformers import AutoModelForCausalLM
+    import transformers as library
 
     # Any other dtype would be set as the default for a moment, for every thread of the process.
     options |= {"dtype": torch.get_default_dtype(), "trust_remote_code": False}
+    kinds = (library.AutoModelForImageTextToText, library.AutoModelForCausalLM, library.AutoModelForSeq2SeqLM)
     try:
+        auto: Any = next((k for k in kinds if type(config) in k._model_mapping), library.AutoModel)
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
+            return auto.from_config(copy.deepcopy(config), **options)
     except Exception as error:  # Each model fails in its own way on a config that it cannot use.
         raise LayoutError(
-            f"transformers builds no causal language model from this {config.model_type!r} config "
+            f"transformers builds no model from this {config.model_type!r} config "
             f"({error!r:.200}): register its class with AutoModelForCausalLM, or give this "
             "rank's weights as a mapping from checkpoint name to rl_bridge.Shard"
         ) from error
 
 
-def _read(config: Any, rules: Rules) -> Catalogue:
-    model = meta_model(config, attn_implementation="eager")
-    table, stages = packing(config.model_type), _Stages(model)
-    vocabulary = model.get_input_embeddings(), model.get_output_embeddings()
-    entries: dict[str, Entry] = {}
+def _read(model: Any, plan: Plan | None) -> Catalogue:
+    conversion, items = of_model(model), dict[str, Item]()
+    sources: dict[str, list[tuple[Slice, Item]]] = {}
+    stages = _Stages(model)
+    for name, item in _module_items(model, Rules(model, plan), stages, conversion.views):
+        if name not in conversion.views:
+            items[conversion.names(name)[0]] = item
+            continue
+        for piece in conversion.views[name].slices:
+            items[piece.name] = item  # keeps its place in the order
+            sources.setdefault(piece.name, []).append((piece, item))
+    for name, parts in sources.items():
+        first, item = parts[0]
+        stacked = item.stacked and len(first.shape) == len(item.shape) and first.axes[0] == (0, 1)
+        items[name] = Item(first.shape, _saved_cut(parts), item.layer, _expert(name), stacked, None)
+    counts = (
+        item.shape[0] if item.stacked else item.expert + 1 if item.expert is not None else 0
+        for item in items.values()
+    )
+    return Catalogue(items, stages.count, max(counts, default=0))
+
+
+def _module_items(
+    model: Any, rules: Rules, stages: "_Stages", converted: Container[str]
+) -> Iterator[tuple[str, Item]]:
+    """The module's own tensors. Their cuts name units only in the text model."""
+    configs = {f"{path}.": m.config for path, m in model.named_modules() if hasattr(m, "_tp_plan") and path}
+    text = model.config.get_text_config()
+    vocabulary = {id(p) for module in _ends(model) if module is not None for p in module.parameters()}
     for name, tensor in model.state_dict(keep_vars=True).items():
         shape, owner = tuple(tensor.shape), model.get_submodule(name.rpartition(".")[0])
-        names, layer = table.names(name) if table else (name,), stages.layer(name)
-        style = rules.style(name, users=owner in vocabulary or "*" in names[0])
-        if "*" in names[0]:
-            entries |= dict(_experts(name, names, shape, style, layer))
-            continue
-        if ".experts." in name and style != "replicate" and not _EXPERT.search(name):
+        config = next((c for path, c in reversed(configs.items()) if name.startswith(path)), text)
+        users = rules.users(name)
+        stacked = name.split(".")[-2:-1] == ["experts"] and len(shape) > 1
+        if stacked and users not in (None, "replicate"):
             raise LayoutError(
-                f"the checkpoint of {config.model_type!r} does not name the experts in {name!r} one by one: "
-                'give it the style "replicate", or describe it as rl_bridge.Shard'
+                f'{name!r} holds packed experts, whose only style is "replicate", not {users!r}'
             )
-        if owner in vocabulary and style is None:
-            style = ("colwise", "vocab")
-        expert = _EXPERT.search(name)
-        cut = rules.cut(name, shape, owner, style)
-        entries[names[0]] = Entry(shape, cut, layer, int(expert[1]) if expert else None, id(tensor))
+        if stacked:
+            understood = hasattr(owner, "is_transposed") or (name in converted and len(shape) == 3)
+            made = expert_cut(name, shape, owner) if understood and not users else None
+        elif style := users or (("colwise", "vocab") if id(tensor) in vocabulary else rules.theirs(name)):
+            made = cut(name, shape, owner, config, style, strict=bool(users))
+        else:
+            made = None
+        if made and type(config) not in (type(text), type(model.config)):
+            made = Cut(made.dim, tuple(section._replace(axis="features") for section in made.sections))
+        yield name, Item(shape, made, stages.layer(name), _expert(name), stacked, id(tensor))
     rules.check_all_used()
-    experts = max((entry.expert for entry in entries.values() if entry.expert is not None), default=-1) + 1
-    return Catalogue(entries, stages.count, experts)
 
 
-def _experts(
-    name: str, patterns: tuple[str, ...], shape: tuple[int, ...], style: Style | None, layer: int | None
-) -> Iterator[tuple[str, Entry]]:
-    """transformers' plans only deal out whole experts. Within one, the split is that of any MLP."""
-    if style not in (None, "replicate"):
-        raise LayoutError(f'{name!r} holds packed experts, whose only style is "replicate", not {style!r}')
-    one, dim = (shape[1] // len(patterns), shape[2]), int(name.endswith("down_proj"))
-    cut = None if style == "replicate" else Cut(dim, (Section("mlp", one[dim]),))
-    for expert in range(shape[0]):
-        for pattern in patterns:
-            yield pattern.replace("*", str(expert)), Entry(one, cut, layer, expert, None)
+def _expert(name: str) -> int | None:
+    return int(found[1]) if (found := _EXPERT.search(name)) else None
+
+
+def _saved_cut(parts: list[tuple[Slice, Item]]) -> Cut | None:
+    """The cuts of a module's tensors, for a saved tensor that is made of whole sections of them."""
+    found: list[tuple[int, int, Section]] = []
+    for piece, item in parts:
+        if item.cut is None or (item.cut.dim, 1) not in piece.axes:
+            return None
+        dim, start = piece.axes.index((item.cut.dim, 1)), piece.start[item.cut.dim]
+        inside = (span for span in item.cut.spans() if 0 <= span[0] - start < piece.box.shape[dim])
+        found += [(dim, piece.box.offset[dim] + top - start, section) for top, section in inside]
+    if not found:
+        return None
+    made = Cut(found[0][0], tuple(section for _, _, section in sorted(found)))
+    size = sum(section.units * section.width for section in made.sections)
+    fits = sorted(found) == [(made.dim, *span) for span in made.spans()]
+    return made if fits and size == parts[0][0].shape[made.dim] else None
+
+
+def _ends(model: Any) -> tuple[nn.Module | None, nn.Module | None]:
+    """The embedding and the head, if the model has a vocabulary."""
+    try:
+        first, last = model.get_input_embeddings(), model.get_output_embeddings()
+    except NotImplementedError:
+        return None, None
+    return first if isinstance(first, nn.Embedding) else None, last if isinstance(last, nn.Linear) else None
 
 
 class _Stages:
@@ -115,14 +164,14 @@ class _Stages:
 
     def __init__(self, model: Any) -> None:
         paths = {module: f"{path}." for path, module in model.named_modules()}
-        lists = [m for m in model.modules() if isinstance(m, nn.ModuleList)]
-        depth = getattr(model.config, "num_hidden_layers", None)
-        layers = next((m for m in lists if len(m) == depth), None)
+        config, decoder = model.config.get_text_config(), model.get_decoder()
+        lists = [m for root in (decoder, model) for m in root.modules() if isinstance(m, nn.ModuleList)]
+        layers = next((m for m in lists if len(m) == getattr(config, "num_hidden_layers", None)), None)
         self.count = 0 if layers is None else len(layers)
         self._layers: str | None = paths.get(layers)
-        ends = {model.get_input_embeddings(): 0, model.get_output_embeddings(): self.count - 1}
-        children = dict(model.base_model.named_children())
-        order = [children[name] for name in pipeline_order(model.config) if name in children]
+        ends = dict(zip(_ends(model), (0, self.count - 1), strict=True))
+        children = dict(decoder.named_children())
+        order = [children[name] for name in pipeline_order(config) if name in children]
         if layers in order:
             middle = order.index(layers)
             ends |= dict.fromkeys(order[:middle], 0) | dict.fromkeys(order[middle + 1 :], self.count - 1)

@@ -10,9 +10,8 @@ from resilience import LayoutError, split
 from resilience._layout import check_rank, whole
 
 from ._catalogue import Catalogue, catalogue
-from ._config import attention
 from ._parts import Part, part_of, views
-from ._plans import Cut, Plan, Section
+from ._plans import Cut, Plan
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -23,12 +22,17 @@ class Layout(Mapping[str, Part]):
 
     `units` gives the rank's range of "layers", "experts", "heads", "kv_heads", "mlp", "expert_mlp" and "vocab".
     `tied` maps the second name of a tied tensor to its first, where the rank has both.
+    `whole` has the names that no plan splits, and which tensor parallelism therefore copies.
     """
 
     def __init__(
-        self, parts: Mapping[str, Part], units: Mapping[str, range], tied: Mapping[str, str]
+        self,
+        parts: Mapping[str, Part],
+        units: Mapping[str, range],
+        tied: Mapping[str, str],
+        whole: frozenset[str],
     ) -> None:
-        self._parts, self.units, self.tied = parts, units, tied
+        self._parts, self.units, self.tied, self.whole = parts, units, tied, whole
 
     def __getitem__(self, name: str) -> Part:
         return self._parts[name]
@@ -90,35 +94,25 @@ def layout(
     dense = in_stage if tp is None else _Seat(in_stage.rank % tp, tp)
     units = {"layers": stage.share(model.layers), "experts": expert_group.share(model.experts)}
 
-    def held(section: Section, of_expert: bool) -> range:
-        seat = in_expert_group if of_expert else dense
-        if section.axis != "kv_heads":
-            return seat.share(section.units)
-        heads = attention(config)[0]
-        mine, per_kv = seat.share(heads), heads // section.units
-        return range(mine[0] // per_kv, mine[-1] // per_kv + 1) if mine else range(0)
-
     @functools.cache
-    def part(shape: tuple[int, ...], cut: Cut | None, of_expert: bool) -> Part:
-        if cut is None:
-            return Part(shape, (whole(shape),))
-        boxes, top = [], 0
-        for section in cut.sections:
-            mine, width = held(section, of_expert), section.width
-            units.setdefault(f"expert_{section.axis}" if of_expert else section.axis, mine)
-            boxes.append(whole(shape).along(cut.dim, top + mine.start * width, top + mine.stop * width))
-            top += section.units * width
-        return Part(shape, tuple(boxes))
+    def part(shape: tuple[int, ...], cut: Cut | None, of_expert: bool, stacked: bool) -> Part:
+        box, seat = whole(shape), in_expert_group if of_expert else dense
+        if stacked:
+            box = box.along(0, (own := expert_group.share(shape[0])).start, own.stop)
+        for section in cut.sections if cut else ():
+            if section.axis != "features":
+                units.setdefault(f"expert_{section.axis}" if of_expert else section.axis, section.held(*seat))
+        return Part(shape, cut.boxes(box, *seat) if cut else (box,))
 
     parts: dict[str, Part] = {}
     tied: dict[str, str] = {}
     first: dict[tuple[int, Part], str] = {}
-    for name, (shape, cut, layer, expert, identity) in model.entries.items():
+    for name, (shape, cut, layer, expert, stacked, identity) in model.items.items():
         if (layer is None or layer in units["layers"]) and (expert is None or expert in units["experts"]):
-            parts[name] = part(shape, cut, expert is not None)
+            parts[name] = part(shape, cut, stacked or expert is not None, stacked)
             if identity is not None and (original := first.setdefault((identity, parts[name]), name)) != name:
                 tied[name] = original
-    return Layout(parts, units, tied)
+    return Layout(parts, units, tied, frozenset(name for name in parts if model.items[name].cut is None))
 
 
 def _check_degrees(model: Catalogue, world_size: int, tp: int | None, pp: int, ep: int) -> None:

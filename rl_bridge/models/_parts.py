@@ -8,8 +8,7 @@ import torch
 from resilience import Box, LayoutError, split
 from resilience._layout import Shard, check_rank
 
-from .._weights import Weights, resolve, shards_of
-from .._weights import experts as _experts
+from .._weights import Weights, of_experts, resolve, shards_of
 from ._config import attention, check_config
 
 if TYPE_CHECKING:
@@ -125,12 +124,11 @@ def padded_vocab(tensor: torch.Tensor, vocab_size: int, rank: int, world_size: i
 
 
 def unpack_experts(weights: Weights, config: "PreTrainedConfig") -> dict[str, list[Shard]]:
-    """A state dict with packed experts, as views under checkpoint names. A module needs no such call."""
+    """Weights whose experts are packed, as views that name them one by one."""
     check_config(config)
     shards = resolve(weights)
-    if isinstance(weights, Mapping):
-        return shards_of(_experts.unpack(list(shards.items()), config, shards_of))
-    return shards
+    conversion = of_experts(config, {name: parts[0].global_shape for name, parts in shards.items()})
+    return shards_of(conversion.apply(list(shards.items()), shards_of)) if conversion.views else shards
 
 
 def _check_names(names: Sequence[str]) -> None:

@@ -1,12 +1,12 @@
-"""Which dimension of a tensor is split, and in what units, by transformers' plan and the user's."""
+"""Which dimension of a module's tensor is split, and in what units, by transformers' plan and the user's."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import nn
 
-from resilience import LayoutError
+from resilience import Box, LayoutError, split
 
 from ._config import attention
 
@@ -29,10 +29,20 @@ _TP_PLANS: dict[str, Plan] = {
 }
 _PP_PLANS = {"gpt2": ("wte", "wpe", "h", "ln_f")}
 
-_SIDES = {"colwise": "colwise", "unit_colwise": "colwise", "rowwise": "rowwise", "unit_rowwise": "rowwise"}
-_WHOLE = ("replicate", "replicated_with_grad_allreduce")
-_AXES = ("heads", "kv_heads", "mlp", "vocab")
-_ATTENTION = {"q_proj": "heads", "k_proj": "kv_heads", "v_proj": "kv_heads", "o_proj": "heads"}
+# transformers' styles in our words. Those that gather or scatter the activations may cut anywhere.
+_THEIRS: dict[str, Style] = {
+    "colwise": "colwise",
+    "unit_colwise": "colwise",
+    "rowwise": "rowwise",
+    "unit_rowwise": "rowwise",
+    "packed_colwise": ("colwise", "mlp", "mlp"),
+    "colwise_gather_output": ("colwise", "features"),
+    "rowwise_split_input": ("rowwise", "features"),
+    "embedding_rowwise": ("colwise", "features"),
+    "embedding_colwise": ("rowwise", "features"),
+    "replicated_with_grad_allreduce": "replicate",
+}
+_AXES = ("heads", "kv_heads", "mlp", "vocab", "features")
 
 
 class Section(NamedTuple):
@@ -41,6 +51,13 @@ class Section(NamedTuple):
     axis: str
     units: int
     width: int = 1
+    heads: int = 0  # For KV heads, the query heads that they follow.
+
+    def held(self, rank: int, size: int) -> range:
+        if not self.heads:
+            return split(self.units, size)[rank]
+        mine, group = split(self.heads, size)[rank], self.heads // self.units
+        return range(mine[0] // group, mine[-1] // group + 1) if mine else range(0)
 
 
 class Cut(NamedTuple):
@@ -48,6 +65,18 @@ class Cut(NamedTuple):
 
     dim: int
     sections: tuple[Section, ...]
+
+    def spans(self) -> Iterator[tuple[int, Section]]:
+        """Each section, with the index at which it starts."""
+        top = 0
+        for section in self.sections:
+            yield top, section
+            top += section.units * section.width
+
+    def boxes(self, box: Box, rank: int, size: int) -> tuple[Box, ...]:
+        """One rank's part of each section."""
+        parts = ((top, section.held(rank, size), section.width) for top, section in self.spans())
+        return tuple(box.along(self.dim, top + own.start * n, top + own.stop * n) for top, own, n in parts)
 
 
 def pipeline_order(config: Any) -> list[str]:
@@ -57,71 +86,101 @@ def pipeline_order(config: Any) -> list[str]:
 class Rules:
     """The plans of one model. A key is the end of a module's or a tensor's name, with * for a number."""
 
-    def __init__(self, config: Any, plan: Plan | None) -> None:
+    def __init__(self, model: Any, plan: Plan | None) -> None:
         if plan is not None and not (isinstance(plan, Mapping) and all(isinstance(k, str) for k in plan)):
             raise LayoutError(f"plan must be a mapping from module name to style, not {plan!r}")
-        theirs = _TP_PLANS.get(config.model_type) or config.base_model_tp_plan
-        if not theirs and plan is None:
-            raise LayoutError(f"transformers has no parallel plan for {config.model_type!r}. {REMEDY}")
-        self._config = config
-        self._plan, self._unused = plan or {}, set(plan or ())
-        self._rules = [
-            (key, re.compile(r"(^|\.)" + re.escape(key).replace(r"\*", r"\d+") + "$"), style)
-            for rules in (plan or {}, theirs or {})
-            for key, style in rules.items()
-        ]
+        self._type, self._unused = model.config.model_type, set(plan or ())
+        self._users = [(key, _pattern(key, r"\d+"), style) for key, style in (plan or {}).items()]
+        theirs = _TP_PLANS.get(self._type) or {
+            key: _THEIRS[style] for key, style in model._tp_plan.items() if style in _THEIRS
+        }
+        self._theirs = [(_pattern(key, r"[^.]+"), style) for key, style in theirs.items()]
 
-    def style(self, name: str, *, users: bool = False) -> Style | None:
-        """With `users`, transformers' plan is passed over."""
-        path = name.rpartition(".")[0]
-        found = [rule for rule in self._rules if rule[1].search(name) or rule[1].search(path)]
-        self._unused -= {key for key, _, _ in found}
-        return found[0][2] if found and (not users or found[0][0] in self._plan) else None
+    def users(self, name: str) -> Style | None:
+        found = [(key, style) for key, pattern, style in self._users if _matches(pattern, name)]
+        self._unused -= {key for key, _ in found}
+        return found[0][1] if found else None
+
+    def theirs(self, name: str) -> Style | None:
+        return next((style for pattern, style in self._theirs if _matches(pattern, name)), None)
 
     def check_all_used(self) -> None:
         if self._unused:
             raise LayoutError(
                 f"the plan's key {min(self._unused)!r} matches no module or tensor of "
-                f"{self._config.model_type!r}: use a name from the model's state_dict(), with * for a number"
+                f"{self._type!r}: use a name from the model's state_dict(), with * for a number"
             )
 
-    def cut(self, name: str, shape: tuple[int, ...], owner: nn.Module, style: Style | None) -> Cut | None:
-        """None for a tensor that stays whole."""
-        if style is None or style in _WHOLE:
-            return None
-        word, *axes = style if isinstance(style, tuple | list) and style else (style,)
-        axes = axes or _usual_axis(name)
-        if word not in _SIDES or not axes or not all(axis in _AXES for axis in axes):
-            raise LayoutError(
-                f"cannot tell how to split {name!r} of {self._config.model_type!r} from the style {style!r}: "
-                f'it needs "replicate", or "colwise" or "rowwise" with units among {_AXES}. {REMEDY}'
-            )
-        outputs = _SIDES[word] == "colwise"
-        if len(shape) < 2 - outputs:
-            return None  # A row-wise layer's bias is added once, after the sum.
-        transposed = len(shape) == 2 and type(owner).__name__ == "Conv1D"
-        dim = int(outputs == transposed)
-        return Cut(dim, self._sections(name, shape[dim], axes))
 
-    def _sections(self, name: str, size: int, axes: list[str]) -> tuple[Section, ...]:
-        if set(axes) <= {"heads", "kv_heads"}:
-            heads, kv_heads, _ = attention(self._config)
-            counts = [heads if axis == "heads" else kv_heads for axis in axes]
-            sections = [Section(a, n, size // sum(counts)) for a, n in zip(axes, counts, strict=True)]
-        elif len(set(axes)) == 1:
-            sections = [Section(axes[0], size // len(axes))] * len(axes)
-        else:
-            sections = []
-        if sum(section.units * section.width for section in sections) != size:
-            raise LayoutError(
-                f"a dimension of {size} in {name!r} is not made of whole units of {tuple(axes)}. {REMEDY}"
-            )
-        return tuple(sections)
+def _pattern(key: str, wildcard: str) -> re.Pattern[str]:
+    return re.compile(r"(^|\.)" + re.escape(key).replace(r"\*", wildcard) + "$")
 
 
-def _usual_axis(name: str) -> list[str]:
+def _matches(pattern: re.Pattern[str], name: str) -> bool:
+    return bool(pattern.search(name) or pattern.search(name.rpartition(".")[0]))
+
+
+def cut(
+    name: str, shape: tuple[int, ...], owner: nn.Module, config: Any, style: Style, *, strict: bool
+) -> Cut | None:
+    """None for a tensor that stays whole. Unless `strict`, so does one that is not made of its style's units."""
+    word, *axes = style if isinstance(style, tuple | list) and style else (style,)
+    word, axes = str(_THEIRS.get(str(word), word)), axes or [_usual_axis(name, config)]
+    if word == "replicate":
+        return None
+    if word not in ("colwise", "rowwise") or not all(axis in _AXES for axis in axes):
+        raise LayoutError(
+            f"cannot tell how to split {name!r} of {config.model_type!r} from the style {style!r}: "
+            f'it needs "replicate", or "colwise" or "rowwise" with units among {_AXES}. {REMEDY}'
+        )
+    outputs = word == "colwise"
+    if len(shape) < 2 - outputs:
+        return None  # A row-wise layer's bias is added once, after the sum.
+    transposed = len(shape) == 2 and type(owner).__name__ == "Conv1D"
+    dim = int(outputs == transposed)
+    sections = _sections(shape[dim], axes, config)
+    if sum(section.units * section.width for section in sections) == shape[dim]:
+        return Cut(dim, sections)
+    if strict:
+        raise LayoutError(
+            f"a dimension of {shape[dim]} in {name!r} is not made of whole units of {tuple(axes)}. {REMEDY}"
+        )
+    return None
+
+
+def expert_cut(name: str, shape: tuple[int, ...], owner: nn.Module) -> Cut | None:
+    """transformers' plans only deal out whole experts. Within one, the split is that of any MLP."""
+    leaf, transposed = name.rpartition(".")[2], getattr(owner, "is_transposed", False)
+    if leaf == "down_proj":
+        return Cut(dim := 1 if transposed else 2, (Section("mlp", shape[dim]),))
+    dim = len(shape) - 1 if transposed else 1
+    if leaf.removesuffix("_bias") in ("gate_proj", "up_proj"):
+        return Cut(dim, (Section("mlp", shape[dim]),))
+    if leaf.removesuffix("_bias") != "gate_up_proj":
+        return None
+    half = Section("mlp", shape[dim] // 2)
+    return Cut(dim, (half, half) if getattr(owner, "is_concatenated", True) else (half._replace(width=2),))
+
+
+def _sections(size: int, axes: list[str], config: Any) -> tuple[Section, ...]:
+    if set(axes) == {"heads"} and (heads := _heads(config)):
+        return (Section("heads", heads, size // heads // len(axes)),) * len(axes)
+    if set(axes) <= {"heads", "kv_heads"}:
+        heads, kv_heads, _ = attention(config)
+        width = size // sum(heads if axis == "heads" else kv_heads for axis in axes)
+        return tuple(
+            Section(a, heads, width) if a == "heads" else Section(a, kv_heads, width, heads) for a in axes
+        )
+    return (Section(axes[0], size // len(axes)),) * len(axes) if len(set(axes)) == 1 else ()
+
+
+def _heads(config: Any) -> int:
+    heads = getattr(config, "num_attention_heads", None)
+    return heads if isinstance(heads, int) else 0
+
+
+def _usual_axis(name: str, config: Any) -> str:
     """transformers' plans name no units, as they serve only degrees that divide everything."""
-    path = name.split(".")[:-1]
-    if "mlp" in path or "feed_forward" in path:
-        return ["mlp"]
-    return [_ATTENTION[path[-1]]] if path and path[-1] in _ATTENTION else []
+    if re.search(r"(attn|attention|mixer)\.", name) and _heads(config):
+        return "kv_heads" if re.search(r"\.[kv]_proj\.", name) else "heads"
+    return "mlp" if re.search(r"\.(mlp|feed_forward)\.(?!shared_expert)", name) else "features"

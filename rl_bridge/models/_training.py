@@ -9,7 +9,7 @@ from torch import nn
 from resilience import LayoutError
 from resilience.ntp import Place, Split
 
-from ._catalogue import Entry, catalogue
+from ._catalogue import Item, catalogue
 from ._config import attention, check_config
 from ._modules import DENSE, tensor_parallel
 
@@ -21,14 +21,14 @@ def splits(config: "PreTrainedConfig") -> dict[str, Split | None]:
     """How each tensor of `trainable`'s model is split, for `resilience.ntp.Trainer`."""
     heads = attention(config)[0]
 
-    def split(name: str, entry: Entry) -> Split | None:
+    def split(name: str, entry: Item) -> Split | None:
         if name.endswith((".q_norm.weight", ".k_norm.weight")):
             return Split(
                 0, entry.shape[0], heads, heads
             )  # All heads share it, and each adds to its gradient.
         if entry.cut is None:
             return None
-        dim, ((axis, units, width),) = entry.cut
+        dim, ((axis, units, width, _),) = entry.cut
         if axis == "kv_heads":
             return Split(dim, units * width, heads, heads // units)
         return Split(dim, units * width, units)
@@ -76,17 +76,17 @@ def trainable(
     return model.train()
 
 
-def _entries(config: "PreTrainedConfig") -> dict[str, Entry]:
+def _entries(config: "PreTrainedConfig") -> dict[str, Item]:
     check_config(config)
     if config.model_type not in DENSE:
         raise LayoutError(
             f"models.trainable builds only {', '.join(DENSE)}, not {config.model_type!r}: describe your own "
             "model with resilience.ntp.Split, as docs/ntp.md shows"
         )
-    return catalogue(config, None).entries
+    return catalogue(config, None).items
 
 
-def _full(weights: Mapping[str, torch.Tensor] | None, name: str, entry: Entry) -> torch.Tensor:
+def _full(weights: Mapping[str, torch.Tensor] | None, name: str, entry: Item) -> torch.Tensor:
     if weights is None or name not in weights:
         raise LayoutError(f"training starts from this rank's model, so weights must have the full {name!r}")
     if (full := weights[name]).shape != entry.shape:

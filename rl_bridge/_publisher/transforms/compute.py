@@ -140,7 +140,9 @@ class Computation:
         for tile in blocks.tiles(region, _HOST_TILE if tensor.is_cpu else _GPU_TILE):
             values = tensor[tile.slices(held)]
             for lora in self._loras.get(name, ()):
-                spans = [slice(at, at + size) for at, size in zip(tile.offset, tile.shape, strict=True)]
+                if lora.expert not in (None, tile.offset[0]):
+                    continue
+                spans = [slice(at, at + size) for at, size in zip(tile.offset, tile.shape, strict=True)][-2:]
                 outputs, inputs = spans[::-1] if lora.transposed else spans
                 b, a = factors[lora.b.key][outputs], factors[lora.a.key][:, inputs]
                 work = torch.promote_types(b.dtype, torch.float32) if b.is_cpu else b.dtype
@@ -151,11 +153,11 @@ class Computation:
 
 
 def _gathered(factor: Factor, parts: list[Part]) -> torch.Tensor:
-    """In its full shape, of which only what this rank's shards depend on is set."""
+    """In its full shape, with zeros for what this rank's shards do not depend on."""
     first = factor.shards[0]
     if first.tensor.shape == first.global_shape:
         return first.tensor
-    full, everything = first.tensor.new_empty(first.global_shape), whole(first.global_shape)
+    full, everything = first.tensor.new_zeros(first.global_shape), whole(first.global_shape)
     for box, tensor in [(s.box, s.tensor) for s in factor.shards] + [
         p[1:] for p in parts if p.key == factor.key
     ]:

@@ -32,9 +32,11 @@ class Pipeline:
         if lora not in ("merged", "adapter"):
             raise ValueError(f'lora must be "merged" or "adapter", not {lora!r}')
         self.mostly_frozen = False
-        self._rename, self._merge, self._narrowing = renamer(rename), lora == "merged", narrowing
+        self._rename, self._merge = renamer(rename), lora == "merged"
+        exempt = self._float32 = set[str]()
+        self._narrowing = narrowing and (lambda name, own: own if name in exempt else narrowing(name, own))
         self._chosen = None if fp8 is False else chooser(fp8)
-        self._describer = Describer(narrowing)
+        self._describer = Describer(self._narrowing)
         self._bare: Layout | None = None
         self._layout: Layout | None = None  # the same, with its notes
         self._recipe: tuple[list[object], Recipe] | None = None
@@ -44,6 +46,8 @@ class Pipeline:
         if not self._merge and isinstance(weights, Iterator):
             weights, again = itertools.tee(weights)
         found = trained(weights, self._rename, merge=self._merge)
+        self._float32.clear()
+        self._float32.update(found.float32)
         if self._chosen is None and not found.loras:
             copied = self._describer.describe(found.shards)
             prepared = Prepared(copied.layout, copied, None)
@@ -70,7 +74,11 @@ class Pipeline:
                 dtypes[name] = self._narrowing(name, tensor.dtype) if self._narrowing else tensor.dtype
             else:
                 continue
-            signature += (name, dtypes[name], *((x.transposed, x.b.split, x.a.split) for x in loras))
+            signature += (
+                name,
+                dtypes[name],
+                *((x.transposed, x.expert, x.b.split, x.a.split) for x in loras),
+            )
             for group in (shards, *(factor.shards for x in loras for factor in (x.b, x.a))):
                 signature += (group[0].tensor.dtype, group[0].global_shape, *(shard.box for shard in group))
         copied = self._describer.describe({n: s for n, s in found.shards.items() if n not in dtypes})

@@ -77,7 +77,7 @@ def recipe(copied: Layout, trained: Trained, dtypes: Mapping[str, torch.dtype | 
                 held, like = _boxes(factor.shards), factor.shards[0]
                 kind = factor.key, DTYPE_NAMES[like.tensor.dtype], like.global_shape
                 nbytes += whole(like.global_shape).numel * like.tensor.itemsize
-                if lacking := without(needed, held):
+                if lacking := without(needed, held + factor.zeros):
                     wants.append(Entry(*kind, tuple(lacking)))
                 if factor.split and held and (shared or without(held, needed) or lacking):
                     offers.append(Entry(*kind, held))
@@ -97,7 +97,10 @@ def _needs(
     lora: Lora, boxes: tuple[Box, ...], shape: tuple[int, ...]
 ) -> Iterable[tuple[Factor, list[Box], bool]]:
     """The part of each factor that these boxes depend on, and whether other boxes of the weight do too."""
+    if lora.expert is not None:
+        boxes = tuple(box for box in boxes if 0 <= lora.expert - box.offset[0] < box.shape[0])
     for factor, own_dim in (lora.b, 0), (lora.a, 1):
-        dim, full = own_dim ^ lora.transposed, whole(factor.shards[0].global_shape)
+        dim, other = (-1, -2) if own_dim ^ lora.transposed else (-2, -1)
+        full = whole(factor.shards[0].global_shape)
         spans = (full.along(own_dim, box.offset[dim], box.offset[dim] + box.shape[dim]) for box in boxes)
-        yield factor, disjoint(spans), any(box.shape[1 - dim] != shape[1 - dim] for box in boxes)
+        yield factor, disjoint(spans), any(box.shape[other] != shape[other] for box in boxes)

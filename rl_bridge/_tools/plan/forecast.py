@@ -12,7 +12,7 @@ from resilience import Box
 from resilience._layout import Layout, disjoint, offers, planner
 from resilience._transfer import _WORTH
 
-from .model import EMBEDDING, HEAD, Model
+from .model import Model
 from .parallel import Parallel, Placement
 
 TCP_SHARE = 1448 / 1514  # of an Ethernet frame at an MTU of 1500, with TCP timestamps
@@ -175,13 +175,12 @@ def _links(name: str, direction: str, side: Side, rate: float) -> list[Link]:
     return [Link(name, host, direction, nbytes, nbytes / rate) for host, nbytes in totals.items()]
 
 
-def _distinct_bytes(layouts: frozenset[Layout], tied: bool) -> int:
+def _distinct_bytes(layouts: frozenset[Layout], tied: dict[str, str]) -> int:
     """What these ranks want, with each element counted once."""
     if len(layouts) == 1:
         return next(iter(layouts)).nbytes
     names = set[str]().union(*(names.positions for names in {layout.entries.names for layout in layouts}))
-    if tied and EMBEDDING in names:
-        names.discard(HEAD)
+    names -= {name for name, original in tied.items() if original in names}
     total, union = 0, functools.cache(disjoint)
     for offer, count in Counter(
         offers({str(n): lay for n, lay in enumerate(layouts)}, names).values()

@@ -1,5 +1,6 @@
 """A model's tensors, from a config, safetensors headers, a folder or the hub."""
 
+import contextlib
 import math
 import re
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ import msgspec
 from resilience import LayoutError
 from transport._runtime import DTYPES
 
+from ...models import Catalogue
 from . import configs, files
 from .files import PlanError
 
@@ -28,9 +30,10 @@ class Tensor(NamedTuple):
 @dataclass
 class Model:
     tensors: dict[str, Tensor]
-    tied: bool = False  # whether HEAD is the same tensor as EMBEDDING
     heads: int | None = None
     kv_heads: int | None = None
+    catalogue: Catalogue | None = None  # what transformers knows of the architecture
+    tied: dict[str, str] = field(default_factory=dict)  # a tensor's later names, to its first
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -38,7 +41,7 @@ class Model:
         return sum(
             math.prod(shape) * DTYPES[dtype].itemsize
             for name, (dtype, shape) in self.tensors.items()
-            if not (self.tied and name == HEAD)
+            if name not in self.tied
         )
 
 
@@ -70,10 +73,11 @@ def build(config: Mapping[str, Any], stored: Mapping[str, Tensor], dtype: str | 
             f"{dtype!r} is not a floating-point dtype of torch, such as bfloat16 or float8_e4m3fn"
         )
     general = configs.general(config)
-    model = Model(dict(stored), False, general.num_attention_heads, general.num_key_value_heads)
+    model = Model(dict(stored), general.num_attention_heads, general.num_key_value_heads)
     if not stored:
-        shapes, full = configs.shapes(config)
-        stated = general.dtype or general.torch_dtype
+        model.catalogue = configs.catalogue(config)
+        text = general.text_config or general
+        stated = general.dtype or general.torch_dtype or text.dtype or text.torch_dtype
         if not dtype and stated and stated not in DTYPES:
             raise LayoutError(f"its dtype {stated!r} is not one of torch's; correct it, or pass --dtype")
         if not dtype and (general.quantization_config or not stated):
@@ -81,15 +85,28 @@ def build(config: Mapping[str, Any], stored: Mapping[str, Tensor], dtype: str | 
             model.notes.append(
                 f"The config {why}. This plan is for plain {stated or 'bfloat16'}; see --dtype."
             )
-        model.tensors = {name: Tensor(dtype or stated or "bfloat16", shape) for name, shape in shapes.items()}
-        model.kv_heads = full.num_key_value_heads
+        model.tensors = {
+            name: Tensor(dtype or stated or "bfloat16", item.shape)
+            for name, item in model.catalogue.items.items()
+        }
     elif dtype:
         model.tensors = {
             name: Tensor(dtype, t.shape) if DTYPES[t.dtype].is_floating_point else t
             for name, t in stored.items()
         }
-    if general.tie_word_embeddings and EMBEDDING in model.tensors:
-        model.tied, model.tensors[HEAD] = True, model.tensors.pop(HEAD, model.tensors[EMBEDDING])
+    if stored and configs.known(config):
+        with contextlib.suppress(LayoutError):  # The files are enough without it.
+            model.catalogue = configs.catalogue(config)
+    if model.catalogue:
+        first: dict[int, str] = {}
+        for name, item in model.catalogue.items.items():
+            if item.identity is not None and first.setdefault(item.identity, name) != name:
+                model.tied[name] = first[item.identity]
+    elif general.tie_word_embeddings:
+        model.tied[HEAD] = EMBEDDING
+    model.tied = {name: original for name, original in model.tied.items() if original in model.tensors}
+    for name, original in model.tied.items():
+        model.tensors[name] = model.tensors.pop(name, model.tensors[original])
     if not model.nbytes:
         raise LayoutError("its tensors have no elements")
     return model

@@ -11,13 +11,16 @@ import numpy as np
 from resilience import Box, split
 from resilience._layout import Kind, Layout, Names, whole
 
+from ...models import Cut, Section
 from .files import PlanError
-from .model import EMBEDDING, HEAD, Model
+from .model import Model
 
 _MAX_RANKS = 1 << 16
+_FIRST, _LAST, _EVERY = -1, -2, -3  # the stage of a tensor outside the layers
 _LAYER = re.compile(r"(?:^|\.)(?:layers|layer|h|blocks|block)\.(\d+)\.")
 _EXPERT = re.compile(r"(?:^|\.)experts\.(?:(\d+)\.)?")
 _FIRST_STAGE = re.compile(r"embed(?!_out)|wte|wpe")
+# For tensors that transformers does not describe.
 # Module -> the dimension that tensor parallelism cuts, and the heads that it keeps whole.
 _CUTS: dict[str, tuple[int, str | None]] = {
     **dict.fromkeys(["q_proj", "q_b_proj", "kv_b_proj"], (0, "heads")),
@@ -84,9 +87,7 @@ class _Form(NamedTuple):
     shape: tuple[int, ...]
     expert: bool
     packed: bool  # every expert in one tensor, along dimension 0
-    dim: int | None  # the one that tensor parallelism cuts
-    units: int
-    leaders: int  # these are what is split; a rank has the units that its leaders need
+    cut: Cut | None
     alias_of: str | None
 
 
@@ -107,16 +108,9 @@ class Placement:
         rows = []
         self.uncut = 0  # matrices that tensor parallelism has no rule for
         for name in model.tensors:
-            layer, expert = _LAYER.search(name), _EXPERT.search(name)
-            form = _form(model, name, expert)
-            self.uncut += form.dim is None and len(form.shape) > 1
-            rows.append(
-                (
-                    forms.setdefault(form, len(forms)),
-                    int(layer[1]) if layer else -1 if _FIRST_STAGE.search(name) else -2,
-                    int(expert[1]) if expert and expert[1] else -1,
-                )
-            )
+            form, layer, expert = _described(model, name) or _guessed(model, name)
+            self.uncut += form.cut is None and len(form.shape) > 1
+            rows.append((forms.setdefault(form, len(forms)), layer, expert))
         self._forms = list(forms)
         self._index, self._layers, self._experts = np.array(rows).T
 
@@ -132,7 +126,8 @@ class Placement:
         def select(stage: int, group: int) -> tuple[Names, np.ndarray]:
             own = split(max(0, layers), p.pp)[stage]
             here = _within(self._layers, own)
-            here |= (self._layers == -1) & (stage == 0) | (self._layers == -2) & (stage == p.pp - 1)
+            here |= (self._layers == _FIRST) & (stage == 0) | (self._layers == _LAST) & (stage == p.pp - 1)
+            here |= self._layers == _EVERY
             here &= (self._experts < 0) | _within(self._experts, split(experts, p.ep)[group])
             return Names(self._names[here]), self._index[here]
 
@@ -163,19 +158,36 @@ def _within(values: np.ndarray, span: range) -> np.ndarray:
     return (span.start <= values) & (values < span.stop)
 
 
-def _form(model: Model, name: str, expert: re.Match[str] | None) -> _Form:
+def _described(model: Model, name: str) -> tuple[_Form, int, int] | None:
+    """A tensor's form, layer and expert, as `models.layout` has them."""
     dtype, shape = model.tensors[name]
+    item = model.catalogue.items.get(name) if model.catalogue else None
+    if item is None or item.shape != shape:
+        return None
+    form = _Form(
+        dtype, shape, item.stacked or item.expert is not None, item.stacked, item.cut, model.tied.get(name)
+    )
+    return form, _EVERY if item.layer is None else item.layer, -1 if item.expert is None else item.expert
+
+
+def _guessed(model: Model, name: str) -> tuple[_Form, int, int]:
+    """The same from its name alone."""
+    (dtype, shape), layer, expert = model.tensors[name], _LAYER.search(name), _EXPERT.search(name)
     packed = expert is not None and not expert[1] and len(shape) > 1
-    dim, heads = next((_CUTS[part] for part in name.split(".")[-2:] if part in _CUTS), (None, None))
-    if dim is not None:
-        dim = dim + packed if dim + packed < len(shape) else None
-    units = leaders = 0 if dim is None else shape[dim]
-    if heads and model.heads:
-        count = (model.kv_heads if heads == "kv_heads" else None) or model.heads
-        if units % count == 0 and model.heads % count == 0:
-            units, leaders = count, model.heads
-    alias_of = EMBEDDING if model.tied and name == HEAD else None
-    return _Form(dtype, shape, expert is not None, packed, dim, units, leaders, alias_of)
+    dim, axis = next((_CUTS[part] for part in name.split(".")[-2:] if part in _CUTS), (len(shape), None))
+    cut = None
+    if (dim := dim + packed) < len(shape):
+        section = Section("features", shape[dim])
+        if axis and model.heads:
+            count = (model.kv_heads if axis == "kv_heads" else None) or model.heads
+            if shape[dim] % count == 0 and model.heads % count == 0:
+                section = Section(axis, count, shape[dim] // count, model.heads)
+        cut = Cut(dim, (section,))
+    return (
+        _Form(dtype, shape, expert is not None, packed, cut, model.tied.get(name)),
+        int(layer[1]) if layer else _FIRST if _FIRST_STAGE.search(name) else _LAST,
+        int(expert[1]) if expert and expert[1] else -1,
+    )
 
 
 def _kind(form: _Form, seat: _Seat, stages: int) -> Kind:
@@ -183,16 +195,10 @@ def _kind(form: _Form, seat: _Seat, stages: int) -> Kind:
     if form.packed:
         own = split(form.shape[0], seat.ep[1])[seat.ep[0]]
         box = box.along(0, own.start, own.stop)
-    if form.dim is not None and box.numel:
-        own = split(form.leaders, seat.tp[1])[seat.tp[0]]
-        group, width = form.leaders // form.units, form.shape[form.dim] // form.units
-        start, stop = (own[0] // group, own[-1] // group + 1) if own else (0, 0)
-        box = box.along(form.dim, start * width, stop * width)
-    if box.shape:
-        box = _chunk(box, *seat.fsdp)
-    return Kind(
-        form.dtype, form.shape, (box,) if box.numel else (), None, form.alias_of if stages == 1 else None
-    )
+    boxes = form.cut.boxes(box, *seat.tp) if form.cut else (box,)
+    chunks = (_chunk(box, *seat.fsdp) if box.shape else box for box in boxes)
+    alias_of = form.alias_of if stages == 1 else None
+    return Kind(form.dtype, form.shape, tuple(box for box in chunks if box.numel), None, alias_of)
 
 
 def _chunk(box: Box, index: int, count: int) -> Box:

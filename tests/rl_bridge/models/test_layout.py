@@ -1,6 +1,5 @@
 import pytest
 import torch
-import transformers
 
 from resilience import Box, LayoutError
 from rl_bridge import models
@@ -60,8 +59,6 @@ def test_tied_names_share_one_tensor(tied):
 
 
 def test_bad_input_names_its_cause():
-    with pytest.raises(LayoutError, match=r"no parallel plan for 't5'.*plan=.*rl_bridge\.Shard"):
-        models.layout(transformers.T5Config())
     with pytest.raises(LayoutError, match="quantised"):
         models.layout(tiny.config("llama", quantization_config={"quant_method": "gptq"}))
     with pytest.raises(LayoutError, match=r"num_key_value_heads \(4\) must divide"):
@@ -71,8 +68,8 @@ def test_bad_input_names_its_cause():
     for rank, world_size in [(2, 2), (-1, 2), (0, 0)]:
         with pytest.raises(LayoutError, match=f"rank {rank} is not in a group of {world_size}"):
             models.layout(tiny.config("llama"), rank, world_size)
-    with pytest.raises(LayoutError, match="no causal language model from this 't5'"):
-        models.layout(transformers.T5Config(), plan={})
+    with pytest.raises(LayoutError, match=r"builds no model from this 'llama'.*rl_bridge\.Shard"):
+        models.layout(tiny.config("llama", hidden_act="none"))
     with pytest.raises(LayoutError, match="has 3 boxes"):
         _ = models.layout(tiny.config("gpt2"), 0, 2)["transformer.h.0.attn.c_attn.weight"].box
 
@@ -92,8 +89,6 @@ def test_bad_input_names_its_cause():
         ("llama", {"plan": {"up_proj": ("colwise", "heads")}}, "37 .* not made of whole units"),
         ("llama", {"plan": ["q_proj"]}, "plan must be a mapping"),
         ("mixtral", {"plan": {"experts.down_proj": "colwise"}}, "packed experts"),
-        ("phi3", {}, "cannot tell how to split .* of 'phi3'"),
-        ("gpt_oss", {"plan": {"sinks": ("colwise", "heads")}}, "does not name the experts"),
     ],
 )
 def test_bad_degrees_and_plans_name_their_cause(variant, options, message):

@@ -203,7 +203,7 @@ def test_a_config_saved_on_windows_is_read(config, encoding):
         ('{"vocab_size": 1, "vocab_size": 2}', [], "twice"),
         ('{"model_type": "llama"}', [], "hidden_size"),
         ('{"weight_map": {"w": "lost.safetensors"}}', [], "lost.safetensors"),
-        ({"model_type": "gpt2"}, [], "safetensors files"),
+        ({"model_type": "homemade"}, [], "safetensors files"),
         ({"vocab_size": -1}, [], "vocab_size"),
         ({"num_hidden_layers": 10**9}, [], "num_hidden_layers"),
         ({"num_key_value_heads": 3}, [], "must divide"),

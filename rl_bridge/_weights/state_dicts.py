@@ -1,0 +1,137 @@
+"""Recognises the state dict of a transformers model, so that it gets the same names as the model.
+
+A state dict does not say where it came from, so it is compared with the models that live in this process.
+"""
+
+import functools
+import gc
+import sys
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from resilience import LayoutError
+
+from . import conversions
+from .conversions import Conversion, Named, full_shape
+from .names import of_module
+
+
+class _Match(NamedTuple):
+    aliased: bool  # the tensors are the model's own memory, and do not just have its names and shapes
+    prefix: str
+    names: frozenset[str]  # in the mapping
+    conversion: Conversion
+
+
+@dataclass
+class _Search:
+    """For one set of names. Looking through the heap takes tens of milliseconds, so its result is kept."""
+
+    models: "list[weakref.ref[Any]] | None" = None
+    last: tuple[_Match, ...] = ()
+
+
+@functools.lru_cache(maxsize=16)
+def _search(signature: tuple[object, ...]) -> _Search:
+    return _Search()
+
+
+def split(named: Named) -> Iterator[tuple[str, Named, Conversion]]:
+    """The tensors of each model with their prefix taken off, and then all the others."""
+    matches = _matches(named) if "transformers.modeling_utils" in sys.modules else ()
+    for match in matches:
+        own = [(name.removeprefix(match.prefix), value) for name, value in named if name in match.names]
+        yield match.prefix, own, match.conversion
+        named = [pair for pair in named if pair[0] not in match.names]
+    yield "", named, Conversion()
+
+
+def _matches(named: Named) -> tuple[_Match, ...]:
+    tensors = {name: value for name, value in named if isinstance(value, torch.Tensor)}
+    if not any(name.count(".") > 2 for name in tensors) or any(t.is_nested for t in tensors.values()):
+        return ()
+    search = _search(tuple(tensors))
+    alive = [model for reference in search.models or () if (model := reference()) is not None]
+    if search.models is None or len(alive) < len(search.models):
+        alive = _models()
+    elif not alive:
+        return search.last
+    found = [(model, match) for model in alive if (match := _match(model, tensors))]
+    search.models = [weakref.ref(model) for model, _ in found]
+    if not found:  # The names must not change because the model has been freed.
+        search.last = tuple(match for match in search.last if _only_in_module(match))
+        return search.last
+    matches = sorted((match for _, match in found), key=lambda m: (-len(m.names), len(m.prefix)))
+    chosen: list[_Match] = []
+    for match in matches:
+        if match.aliased and not any(match.names & other.names for other in chosen):
+            chosen.append(match)
+    if not chosen and _only_in_module(first := matches[0]):
+        saved = [[match.conversion.names(name) for name in tensors] for match in matches]
+        chosen = [first] if saved.count(saved[0]) == len(saved) else []
+    search.last = tuple(chosen)
+    return search.last
+
+
+def _only_in_module(match: _Match) -> bool:
+    """Whether the mapping has a name that the checkpoint lacks, and so cannot be the checkpoint."""
+    names = {name.removeprefix(match.prefix) for name in match.names}
+    return bool(names - {new for name in names for new in match.conversion.names(name)})
+
+
+def _match(model: Any, tensors: dict[str, torch.Tensor]) -> _Match | None:
+    try:
+        walk = of_module(model)
+        own = {} if walk.peft else dict(walk.tensors)
+        by_memory = {memory: name for name, tensor in tensors.items() if (memory := _memory(tensor))}
+        pairs = ((name, by_memory.get(_memory(tensor), "")) for name, tensor in own.items())
+        prefix = next((outer.removesuffix(name) for name, outer in pairs if outer.endswith(name)), None)
+        alike = all(name in own and full_shape(own[name]) == full_shape(t) for name, t in tensors.items())
+        if prefix is None and not alike:
+            return None
+        conversion = conversions.of_walk(walk)
+    except LayoutError:  # Some other model's fault is no reason to refuse these tensors.
+        return None
+    if prefix is not None:
+        names = [name for name in own if prefix + name in tensors]
+        changed = (name for name in names if name in conversion.renamed or name in conversion.views)
+        if all(_memory(own[name]) == _memory(tensors[prefix + name]) for name in changed):
+            return _Match(True, prefix, frozenset(prefix + name for name in names), conversion)
+    return _Match(False, "", frozenset(tensors), conversion) if alike else None
+
+
+def _memory(tensor: Any) -> tuple[int, ...]:
+    local = getattr(tensor, "_local_tensor", tensor)
+    if type(local) not in (torch.Tensor, torch.nn.Parameter) or local.layout is not torch.strided:
+        return ()
+    return (local.data_ptr(), *local.shape, *local.stride()) if local.data_ptr() else ()
+
+
+def _models() -> list[Any]:
+    classes, unseen = set(), [sys.modules["transformers.modeling_utils"].PreTrainedModel]
+    while unseen:
+        subclasses = unseen.pop().__subclasses__()
+        unseen += subclasses
+        classes |= {cls for cls in subclasses if _may_convert(cls)}
+    if classes and (fsdp := sys.modules.get("torch.distributed.fsdp")):
+        classes.add(fsdp.FullyShardedDataParallel)  # The model inside it has lost its parameters.
+    found = gc.get_referrers(*classes) if classes else ()
+    return [model for model in found if type(model) in classes and "_modules" in vars(model)]
+
+
+@functools.cache
+def _may_convert(cls: Any) -> bool:
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping as table
+
+    config = cls.config_class
+    return bool(
+        getattr(config, "sub_configs", None)
+        or cls._keep_in_fp32_modules
+        or cls._keep_in_fp32_modules_strict
+        or table(getattr(config, "model_type", None))
+        or any(table(base.__name__) for base in cls.__mro__)
+    )
