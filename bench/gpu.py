@@ -46,6 +46,14 @@ def _within_the_gpu(noise: torch.Tensor) -> Iterator[Row]:
     columns = noise.view(-1, 2 * _COLUMNS)[:, :_COLUMNS]
     into = torch.zeros_like(columns, memory_format=torch.contiguous_format)
     yield _copy("copy 256 tensors", into.view(-1), noise[:_BYTES], 256, 0.8)
+    lists = list(into.view(-1).chunk(1024)), list(noise[:_BYTES].chunk(1024))
+    yield _row(
+        "plan and copy 1,024 tensors, as publish does",
+        lambda: Copies.between(*lists).run(),
+        lambda: into.view(-1).copy_(noise[:_BYTES]),
+        None,
+    )
+    into.zero_()
     yield _copy("copy 256 column slices", into, columns, 256, 0.8)
     yield _copy("copy 16,384 column slices", into, columns, 16_384, None)
 

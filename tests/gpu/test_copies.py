@@ -51,10 +51,22 @@ def _copy_layouts(parent, case, cupy):
     assert pieces.works(device, streams.gpu(device)) == cupy
     for seed in range(3):
         ours = _layouts(seed, device)
-        Copies((destination, source) for destination, _, source in ours).run()
+        Ready([ours[0][0]]).wait()
+        destinations, _, sources = map(list, zip(*ours, strict=True))
+        (
+            Copies.between(destinations, sources) if seed else Copies(zip(destinations, sources, strict=True))
+        ).run()
         for (_, got, _), (destination, expected, source) in zip(ours, _layouts(seed, "cpu"), strict=True):
             samples.element_bytes(destination).copy_(samples.element_bytes(source))
             assert torch.equal(got.cpu(), expected), (seed, source.shape, source.stride())  # the gaps too
+    source = samples.noise(300_000, 1).to(device)
+    spans = [(0, 0, 70_000), (70_001, 3, 5), (70_010, 2, 0), (70_016, 8, 40_008), (120_002, 6, 130_002)]
+    got, expected = torch.zeros_like(source), torch.zeros_like(source)
+    for to, of, size in spans:
+        expected[to : to + size] = source[of : of + size]
+    Ready([got]).wait()
+    Copies.between([got[to:][:n] for to, _, n in spans], [source[of:][:n] for _, of, n in spans]).run()
+    assert torch.equal(got, expected)
 
 
 @everywhere

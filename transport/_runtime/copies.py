@@ -3,8 +3,9 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
-from itertools import chain
+from itertools import chain, compress
 from operator import attrgetter
+from typing import Any
 
 import torch
 
@@ -59,18 +60,26 @@ class Copies:
 
     @classmethod
     def between(cls, destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> "Copies":
-        """The same from two lists, for copies that are run once. On the host it has no Python for each pair."""
-        devices = set(map(attrgetter("device"), chain(destinations, sources)))
-        if (
-            any(streams.gpu(device) is not None for device in devices)
-            or not set(map(attrgetter("dtype"), destinations)) <= _COPIED_BITWISE_ON_CPU
-            or any(map(torch.Tensor.is_neg, destinations))
+        """The same from two lists, for copies that are run once. Plain ones take no Python for each pair."""
+        copies, to, of = cls(()), _each("device", destinations), _each("device", sources)
+        if not any(streams.gpu(device) is not None for device in {*to, *of}):
+            plain = set(_each("dtype", destinations)) <= _COPIED_BITWISE_ON_CPU
+            if plain and destinations and not any(map(torch.Tensor.is_neg, destinations)):
+                copies._alike[None] = destinations, sources
+                return copies
+        elif (
+            len(set(of)) == 1
+            and (index := streams.gpu(of[0])) is not None
+            and (to == of or all(map(copies._is_locked, destinations)))
+            and all(_each(name, destinations) == _each(name, sources) for name in ("dtype", "shape"))
+            and not any(map(torch.Tensor.is_conj, chain(destinations, sources)))
+            and not any(map(torch.Tensor.is_neg, chain(destinations, sources)))
+            and (pairs := list(compress(zip(destinations, sources, strict=True), _each("nbytes", sources))))
+            and pieces.works(of[0], index)
         ):
-            return cls(zip(destinations, sources, strict=True))
-        copies = cls(())
-        if destinations:
-            copies._alike[None] = destinations, sources
-        return copies
+            copies._gpus, copies._pieces = {index}, {index: pieces.Pieces(pairs, of[0], index)}
+            return copies
+        return cls(zip(destinations, sources, strict=True))
 
     def run(self) -> None:
         """Copy, and return when every byte has landed."""
@@ -103,6 +112,10 @@ class Copies:
         destinations, sources = self._alike.setdefault(kind, ([], []))
         destinations.append(destination)
         sources.append(source)
+
+
+def _each(attribute: str, tensors: list[torch.Tensor]) -> list[Any]:
+    return list(map(attrgetter(attribute), tensors))
 
 
 class Ready:

@@ -2,10 +2,14 @@
 
 import functools
 from collections.abc import Sequence
+from itertools import chain
+from operator import attrgetter
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from ..tensors import bits
 from . import streams
 from .kernels import THREADS, Kernel, checked
 
@@ -13,12 +17,13 @@ TILE = 16 * THREADS  # units that a block moves at a time
 RANK = 4
 KERNEL = Kernel("pieces.cu", "copy_pieces", TILE=TILE, RANK=RANK)
 _WIDEST = 16
+_COLUMNS, _UNITS = 6 + 3 * RANK, 4  # of `Piece` in the kernel
 _HOST_BLOCKS = 32  # these fill a PCIe link, and leave the rest of the GPU to the application
 Pair = tuple[torch.Tensor, torch.Tensor]
 
 
-def describe(destination: torch.Tensor, source: torch.Tensor) -> tuple[int, list[int]] | None:
-    """A piece's count of units, and its row after `first_tile`. None if it has too many dimensions."""
+def _describe(destination: torch.Tensor, source: torch.Tensor) -> list[int] | None:
+    """A piece's row, with 0 for its first tile. None if it has too many dimensions."""
     itemsize = destination.itemsize
     dims = [[itemsize, 1, 1]]
     if destination.is_contiguous() and source.is_contiguous():
@@ -42,10 +47,20 @@ def describe(destination: torch.Tensor, source: torch.Tensor) -> tuple[int, list
     if len(dims) > RANK:
         return None
     units = destination.nbytes // width
-    row = [destination.data_ptr(), source.data_ptr(), width, units, len(dims)]
+    row = [0, destination.data_ptr(), source.data_ptr(), width, units, len(dims)]
     for dim in dims:
         row += dim
-    return units, row + [0] * (3 * (RANK - len(dims)))
+    return row + [0] * (_COLUMNS - len(row))
+
+
+def _describe_contiguous(addresses: list[int], sizes: list[int]) -> NDArray[np.int64]:
+    """The same rows with no Python for each, since a publisher describes its weights at every version."""
+    places, nbytes = np.array(addresses, np.int64).reshape(-1, 2), np.array(sizes, np.int64)
+    alignment = _WIDEST | nbytes | places[:, 0] | places[:, 1]
+    width = alignment & -alignment
+    rows = np.zeros((len(sizes), _COLUMNS), np.int64)
+    rows[:, 1:9] = np.c_[places, width, nbytes // width, np.ones_like(width), nbytes // width, width, width]
+    return rows
 
 
 class Pieces:
@@ -53,34 +68,37 @@ class Pieces:
 
     def __init__(self, pairs: Sequence[Pair], device: torch.device, index: int) -> None:
         self._pairs, self._device, self._index = pairs, device, index
-        self._tensors = [tensor for pair in pairs for tensor in pair]
-        self._crosses = any(tensor.device != device for tensor in self._tensors)
+        self._tensors = list(chain.from_iterable(pairs))
+        self._crosses = set(map(attrgetter("device"), self._tensors)) != {device}
         self._addresses: list[int] = []
 
     def launch(self, stream: torch.cuda.Stream) -> None:
         # A storage can be freed and made again under its tensor, as FSDP does.
         addresses = list(map(torch.Tensor.data_ptr, self._tensors))
         if addresses != self._addresses:
-            self._tabulate()
+            self._tabulate(addresses)
             self._addresses = addresses
         if self._tiles:
             blocks = min(self._tiles, _HOST_BLOCKS) if self._crosses else self._tiles
             KERNEL.launch(self._index, stream, blocks, self._table.data_ptr(), len(self._table), self._tiles)
         for destination, source in self._rest:
-            destination.copy_(source)
+            bits(destination).copy_(bits(source))
 
-    def _tabulate(self) -> None:
-        rows, self._tiles = [], 0
+    def _tabulate(self, addresses: list[int]) -> None:
+        held = list(map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, self._tensors)))
+        if not all(held):
+            shape = tuple(self._tensors[held.index(0)].shape)
+            raise ValueError(f"the storage of a tensor of shape {shape} has been freed")
         self._rest: list[Pair] = []
-        for pair in self._pairs:
-            if not all(tensor.untyped_storage().nbytes() for tensor in pair):
-                raise ValueError(f"the storage of a tensor of shape {tuple(pair[0].shape)} has been freed")
-            if described := describe(*pair):
-                rows.append([self._tiles, *described[1]])
-                self._tiles += -(-described[0] // TILE)
-            else:
-                self._rest.append(pair)
-        self._table = torch.from_numpy(np.array(rows, np.int64)).to(self._device)
+        if all(map(torch.Tensor.is_contiguous, self._tensors)):
+            rows = _describe_contiguous(addresses, list(map(attrgetter("nbytes"), self._tensors[::2])))
+        else:
+            described = [_describe(*pair) for pair in self._pairs]
+            self._rest = [pair for pair, row in zip(self._pairs, described, strict=True) if row is None]
+            rows = np.array(list(filter(None, described)), np.int64).reshape(-1, _COLUMNS)
+        tiles = -(-rows[:, _UNITS] // TILE)
+        rows[:, 0], self._tiles = tiles.cumsum() - tiles, int(tiles.sum())
+        self._table = torch.from_numpy(rows).to(self._device)
 
 
 @functools.cache
