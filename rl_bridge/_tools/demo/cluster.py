@@ -1,5 +1,6 @@
 """The demo's processes, driven in lockstep."""
 
+import statistics
 import time
 from typing import Any, NamedTuple
 
@@ -16,7 +17,6 @@ from .messages import (
     Probe,
     Publish,
     Published,
-    Rollout,
     Stop,
     Sync,
     Train,
@@ -52,14 +52,14 @@ class Cluster:
     def degree(self) -> int:
         return len(self._generators)
 
-    def generate(self, request: Generate) -> list[list[int]]:
+    def generate(self, request: Generate) -> None:
         first, *others = _ask(self._ranks, request)
         if any(other != first for other in others):
             raise DemoError("the generator's ranks sampled different tokens")
-        return list(first)
 
-    def train(self, rollouts: list[Rollout]) -> None:
-        _ask(self._trainers, Train(rollouts))
+    def train(self) -> float:
+        """Take a step on what the generator has sent, and return its mean reward."""
+        return statistics.fmean(_ask(self._trainers, Train(self._version)))
 
     def sync(self) -> Timing:
         """Publish the next version, timed from the first `publish` to the last `apply`."""

@@ -27,14 +27,14 @@ class Job(msgspec.Struct):
         return device
 
 
-class Rollout(msgspec.Struct):
-    prompt: list[int]
-    completion: list[int]
-    advantage: float
+def inbox_of(trainer: int) -> str:
+    return f"rollouts-{trainer}"
 
 
 class Train(msgspec.Struct, tag=True):
-    rollouts: list[Rollout]
+    """Take a step on the rollouts of this version. Answered with their mean reward."""
+
+    version: int
 
 
 class Publish(msgspec.Struct, tag=True):
@@ -48,10 +48,8 @@ class Published(msgspec.Struct):
 
 
 class Generate(msgspec.Struct, tag=True):
-    """Answered with the completions."""
+    """Answered with the completions. The group's first rank also scores them, and sends them to the trainers."""
 
-    prompts: list[list[int]]
-    max_new_tokens: int
     seed: int
 
 

@@ -10,7 +10,7 @@ from ... import blocking
 from ..procs import Supervisor
 from .checkpoint import find
 from .cluster import Check, Cluster, Timing
-from .messages import Job
+from .messages import Generate, Job
 from .progress import Bar, hardware
 from .task import Sums
 from .trainer import TRAINERS
@@ -43,14 +43,14 @@ def run(supervisor: Supervisor, console: Console, model: str, tp: int, steps: in
         victim, kill_after, replace_after = tp // 2, max(1, steps // 3), max(1, 2 * steps // 3)
         for step in range(1, steps + 1):
             bar.doing(f"step {step}: generating", step - 1)
-            reward, rollouts = task.score(cluster.generate(task.request(step)))
+            cluster.generate(Generate(step))
             bar.doing(f"step {step}: training", step - 1)
-            cluster.train(rollouts)
+            reward = cluster.train()
             bar.doing(f"step {step}: syncing and checking", step - 1)
             console.print(_row(step, cluster.degree, reward, cluster.sync(), cluster.check()))
             if tp > 1 and step == kill_after:
                 bar.doing("killing a generator rank", step)
-                regrouped(f"SIGKILL to rank {victim}", cluster.kill(victim, task.request(step)))
+                regrouped(f"SIGKILL to rank {victim}", cluster.kill(victim, Generate(step)))
             if tp > 1 and step == replace_after:
                 bar.doing("starting a replacement", step)
                 regrouped(f"a new rank {victim} joins", cluster.replace(victim))

@@ -9,12 +9,11 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import TCPStore
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.nn.utils.rnn import pad_sequence
 
 from ... import blocking
 from ..procs import Parent
 from .checkpoint import load_model
-from .messages import Job, Probe, Publish, Published, Rollout, Stop, Train
+from .messages import PATIENCE, Job, Probe, Publish, Published, Stop, Train, inbox_of
 
 TRAINERS = 2
 _LEARNING_RATE = 1e-5
@@ -38,17 +37,21 @@ def train(parent: Parent, job: Job, rank: int, port: int) -> None:
         fully_shard(module, mesh=mesh, reshard_after_forward=False)
     optimizer = torch.optim.AdamW(model.parameters(), lr=_LEARNING_RATE, weight_decay=0, fused=True)
 
-    with blocking.Publisher(job.url, rank=rank, world_size=TRAINERS) as publisher:
+    with (
+        blocking.Publisher(job.url, rank=rank, world_size=TRAINERS) as publisher,
+        blocking.Inbox(job.url, inbox_of(rank)) as inbox,
+    ):
         parent.send(None)
         while True:
             match parent.recv(Train | Publish | Probe | Stop):
-                case Train(rollouts):
-                    _loss(model, rollouts[rank::TRAINERS], device).backward()
+                case Train(version):
+                    rollouts = inbox.get(min_version=version, timeout=PATIENCE).tensors
+                    _loss(model, rollouts, device).backward()
                     optimizer.step()
                     optimizer.zero_grad()
                     if job.gpus:
                         torch.cuda.synchronize()  # Or the step's tail would be timed as the stall.
-                    parent.send(None)
+                    parent.send(rollouts["rewards"].mean().item())
                 case Publish(version):
                     started = time.monotonic()
                     update = publisher.publish(model, version=version)
@@ -63,13 +66,10 @@ def train(parent: Parent, job: Job, rank: int, port: int) -> None:
                     return
 
 
-def _loss(model: Any, rollouts: list[Rollout], device: torch.device) -> torch.Tensor:
+def _loss(model: Any, rollouts: dict[str, torch.Tensor], device: torch.device) -> torch.Tensor:
     """REINFORCE: each sampled token's log-probability, weighted by its rollout's advantage."""
-    tokens = [torch.tensor(r.prompt + r.completion) for r in rollouts]
-    weights = [torch.tensor([0.0] * len(r.prompt) + [r.advantage] * len(r.completion)) for r in rollouts]
-    # Padding on the right needs no mask: nothing that counts can attend to it.
-    batch, weight = (pad_sequence(rows, batch_first=True).to(device) for rows in (tokens, weights))
-    first = min(len(r.prompt) for r in rollouts)
+    batch, weight = rollouts["tokens"].to(device), rollouts["advantages"].to(device)
+    first = int(rollouts["prompt_lengths"].min())
     logits = model(batch[:, :-1], use_cache=False, logits_to_keep=batch.shape[1] - first).logits
     chosen: torch.Tensor = logits.log_softmax(-1).gather(-1, batch[:, first:, None])[..., 0]
-    return -(chosen * weight[:, first:]).sum() / len(rollouts)
+    return -(chosen * weight[:, first:]).sum() / len(batch)
