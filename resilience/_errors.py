@@ -1,10 +1,15 @@
 class LayoutError(ValueError):
     """Names, shapes, dtypes or ranks do not fit together, or boxes leave a gap or overlap."""
 
-    def __init__(self, message: str, tensor: str | None = None, members: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, message: str, tensor: str | None = None, members: tuple[str, ...] = (), kind: str = "layout"
+    ) -> None:
         super().__init__(message)
         self.tensor = tensor
         self.members = members  # the ids of the trainer ranks that differ from the others on it
+        self.kind = (
+            kind  # or "shape" for a destination of another shape, or "dispute" if trainer ranks differ
+        )
 
 
 class Dropped(RuntimeError):

@@ -88,19 +88,19 @@ class Leader:
         if stamp is None or not self._lacks(stamp) or _superseded(stamp, catalog):
             return self._rest()
         ended = [(rank, s.failure) for rank, s in enumerate(self._statuses) if s.fetched == self.order.round]
-        failures = [(failure.fault, rank, failure.reason) for rank, failure in ended if failure]
+        failures = [(failure.fault, rank, failure.reason, failure.kind) for rank, failure in ended if failure]
         if not failures and len(ended) < len(self._ranks):
             return self._set(waiting=f"version {stamp.version} is still being fetched")
         if failures:
-            fault, rank, reason = max(failures)
+            fault, rank, reason, kind = max(failures)
             reason = f"rank {rank}: {reason}" if len(self._ranks) > 1 else reason
             if fault.retried:
                 self._strict = False
                 if self._retries.failed(self._now, stamp, fault, self.order.holdings, catalog):
-                    self._set_back(stamp, reason)
+                    self._set_back(Setback(stamp, reason, rank, kind))
                 return self._rest(waiting=f"version {stamp.version} could not be fetched: {reason}")
-            self._set_back(stamp, reason)
-            self._set(failure=Failure(fault, reason))
+            self._set_back(Setback(stamp, reason, rank, kind))
+            self._set(failure=Failure(fault, reason, kind))
         else:
             self._retries.succeeded(stamp)
             self._staged = stamp
@@ -139,12 +139,14 @@ class Leader:
         outcomes = {rank: s for rank, s in enumerate(self._statuses) if s.settled == self.order.round}
         kinds = {s.outcome for s in outcomes.values()}
         if stamp and (Outcome.FAILED in kinds or len(kinds) > 1):
-            failed = [
-                f"rank {r} failed to apply it: {s.complaint}" for r, s in outcomes.items() if s.complaint
-            ]
-            reason = f"version {stamp.version}: {failed[0] if failed else 'only some ranks applied it'}"
+            failed = next((rank for rank, s in outcomes.items() if s.complaint), None)
+            reason = f"version {stamp.version}: " + (
+                "only some ranks applied it"
+                if failed is None
+                else f"rank {failed} failed to apply it: {outcomes[failed].complaint}"
+            )
             self._set(trouble=reason)
-            self._set_back(stamp, reason)
+            self._set_back(Setback(stamp, reason, failed, "apply"))
         if late := [rank for rank in range(len(self._ranks)) if rank not in outcomes]:
             if any(ask.history == self._history for ask in self._asks):
                 self._set(waiting=f"{_ranks(late)} of the group has not applied or discarded the last offer")
@@ -253,8 +255,8 @@ class Leader:
     def _rest(self, waiting: str = "") -> None:
         self._set(phase=Phase.IDLE, stamp=None, holdings=(), failure=None, at={}, waiting=waiting)
 
-    def _set_back(self, stamp: Stamp, reason: str) -> None:
-        self.progress = replace(self.progress, setback=Setback(stamp, reason))
+    def _set_back(self, setback: Setback) -> None:
+        self.progress = replace(self.progress, setback=setback)
 
     def _set(self, **fields: object) -> None:
         self.order = replace(self.order, **fields)

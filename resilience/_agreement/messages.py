@@ -34,6 +34,7 @@ class Fault(enum.IntEnum):
 class Failure(msgspec.Struct, frozen=True, array_like=True):
     fault: Fault
     reason: str
+    kind: str = "fetch"  # or a `LayoutError.kind`
 
 
 class Outcome(enum.IntEnum):

@@ -40,12 +40,12 @@ def check(wanted: Layout, manifest: Layout) -> Needs:
             if dispute := manifest.notes.disputes.get(offer.alias_of or offer.name):
                 off = {v.member: (v.shape != want.shape, v.dtype != want.dtype) for v in dispute.variants}
                 odd = tuple(member for member in off if off[member] > min(off.values()))
-                raise LayoutError(dispute.reason, name, odd or dispute.outvoted)
+                raise LayoutError(dispute.reason, name, odd or dispute.outvoted, "dispute")
             case = (want.dtype, want.shape, want.boxes, offer.dtype, offer.shape, offer.boxes)
             if (case, offer.narrowed_from) not in fitting:
                 fitting.add((case, offer.narrowed_from))
                 if fault := _misfit(want, offer):
-                    raise LayoutError(fault, name)
+                    raise LayoutError(fault, name, kind="shape" if want.shape != offer.shape else "layout")
     check_scales(wanted, manifest)
     return needs(wanted, manifest)
 

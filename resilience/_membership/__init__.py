@@ -3,12 +3,12 @@
 `records`, `roster`, `formation` and `transactions` decide. The other modules do the I/O.
 """
 
+from .departures import DIED, LEFT, SILENT, Cause, error_class, farewell
+from .events import MemberDump, MemberEvent, MemberOwner, MemberRecorder, read_dump
 from .formation import ranked
 from .meeting import MeetingStore, sweep
-from .member import DIED, Membership, new_id
+from .member import Membership, new_id
 from .records import (
-    DUPLICATE,
-    LEFT,
     MEETING,
     MEMBER,
     TRAINER,
@@ -25,14 +25,13 @@ from .records import (
     is_group,
     team_name,
 )
-from .roster import SILENT, Roster
+from .roster import Roster
 from .session import Session
 from .team import Team
 from .witness import Witness
 
 __all__ = [
     "DIED",
-    "DUPLICATE",
     "LEFT",
     "MEETING",
     "MEMBER",
@@ -40,10 +39,15 @@ __all__ = [
     "TRAINER",
     "TRAINING",
     "VIEW",
+    "Cause",
     "Head",
     "Holding",
     "MeetingStore",
     "Member",
+    "MemberDump",
+    "MemberEvent",
+    "MemberOwner",
+    "MemberRecorder",
     "Membership",
     "Progress",
     "Roster",
@@ -54,11 +58,14 @@ __all__ = [
     "Team",
     "View",
     "Witness",
+    "error_class",
+    "farewell",
     "formation",
     "is_group",
     "new_id",
     "questions",
     "ranked",
+    "read_dump",
     "records",
     "store",
     "sweep",

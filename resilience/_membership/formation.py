@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from .departures import SILENT
 from .records import MEETING, TRAINER, Member, View, is_group
-from .roster import SILENT, Roster
+from .roster import Roster
 
 
 def restored_key(view: View) -> str:

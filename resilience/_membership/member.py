@@ -16,13 +16,15 @@ from msgspec.structs import replace
 from transport import PeerLost
 from transport._link import Server, Service, sockets
 from transport._runtime import fault_point, recording
-from transport._runtime.recorder import FAILED, Recorder
+from transport._runtime.recorder import FAILED
 
 from .._errors import Dropped, LayoutError
 from . import formation, questions, transactions
+from .departures import DIED, LEFT, SILENT, Cause
+from .events import MemberRecorder
 from .probes import Probes
-from .records import DUPLICATE, LEFT, MEMBER, TRAINER, VIEW, Member, View
-from .roster import SILENT, Roster
+from .records import MEMBER, TRAINER, VIEW, Member, View
+from .roster import Roster
 from .session import BARRED_SECONDS, Session
 from .state import MemberState, News
 from .store import Store, Txn
@@ -30,7 +32,6 @@ from .summary import Summariser
 from .witness import Witness, owner
 
 log = logging.getLogger("resilience")
-DIED = "has died: its connection closed, and its port is gone"
 _RENEWALS = 5  # in each lease
 _RETURN = 1.0  # seconds that a rank may take to join again once its stall is over
 
@@ -52,7 +53,7 @@ class Membership(Session):
             sockets.parse(self._address)
         self.server = Server(token, lease, {Service.PROBE: functools.partial(Probes.answer, my_id=me.id)})
         self.topics: questions.Topics = {}
-        self.recorder = Recorder(owner(self.me), token)
+        self.recorder = MemberRecorder(owner(self.me), token)
         self._witness = Witness(self.recorder, me)
         self.topics["trace"] = self._trace
         self.server.handlers[Service.QUESTION] = functools.partial(
@@ -94,7 +95,7 @@ class Membership(Session):
             elif alive and formation.conflicts(self.roster, self.me.team).get(self.me.id) == clash:
                 if (other.rank, other.world_size) == (self.me.rank, self.me.world_size):
                     self._refused = (
-                        f"{DUPLICATE} of the one at {other.address}. {formation.remedy(other.team)}"
+                        f"{Cause.DUPLICATE} of the one at {other.address}. {formation.remedy(other.team)}"
                     )
                 raise LayoutError(how)
             else:

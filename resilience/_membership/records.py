@@ -21,8 +21,6 @@ BARRED = "barred/"  # with an excluded member's id. The value is the reason, as 
 HEAD, HOLDERS, SUMMARY = "head", "holders", "summary"
 TRAINER = ""  # the trainer's team; a group's name is never empty
 TRAINING = "\0ntp"  # with a number after it, the team of a replica; a group's name is printable
-LEFT = "left the job"
-DUPLICATE = "was refused as a duplicate"  # how the reason begins for a process whose rank was taken
 
 
 class Stamp(msgspec.Struct, frozen=True, order=True, array_like=True, gc=False):
@@ -141,8 +139,12 @@ class Holders(msgspec.Struct, frozen=True):
 
 
 class Setback(msgspec.Struct, frozen=True, array_like=True):
+    """Why a group has not taken a version."""
+
     stamp: Stamp
     reason: str
+    rank: int | None = None  # on which it failed
+    kind: str | None = None  # "fetch", "apply" or a `LayoutError.kind`
 
 
 class Progress(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from . import records
+from .departures import SILENT
 from .records import (
     HEAD,
     HOLDERS,
@@ -30,7 +31,6 @@ from .records import (
 from .store import QUIET, Changes, Record
 
 _REMEMBERED = 4096
-SILENT = "was silent for its whole lease (frozen, cut off, or its host is down)"
 
 
 class Roster:

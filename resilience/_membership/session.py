@@ -19,8 +19,9 @@ from transport._runtime import Signal, Tasks
 
 from . import store as _store
 from . import transactions
+from .departures import SILENT
 from .records import Member
-from .roster import SILENT, Roster
+from .roster import Roster
 from .store import QUIET, Record, Store, StoreFull, Txn
 
 log = logging.getLogger("resilience")

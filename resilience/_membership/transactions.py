@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from .departures import SILENT
 from .formation import next_view, restored_key
 from .records import (
     BARRED,
@@ -24,7 +25,7 @@ from .records import (
     View,
     encode,
 )
-from .roster import SILENT, Roster
+from .roster import Roster
 from .store import Put, Txn
 
 

@@ -2,20 +2,24 @@
 
 from collections.abc import Iterable
 
-from transport._runtime.recorder import DONE, FAILED, Owner, Recorder
+from transport._runtime.recorder import DONE, FAILED
 
-from .records import HEAD, LEFT, MEMBER, TRAINER, VIEW, Member, Setback, Stamp
-from .roster import SILENT, Roster
+from .departures import LEFT, SILENT
+from .events import MemberOwner, MemberRecorder
+from .records import HEAD, MEMBER, TRAINER, VIEW, Member, Setback, Stamp
+from .roster import Roster
 
 
-def owner(me: Member) -> Owner:
-    return Owner(me.id, me.label, me.team, me.rank, me.world_size, me.min_world_size is not None, me.lease)
+def owner(me: Member) -> MemberOwner:
+    return MemberOwner(
+        me.id, me.label, me.team, me.rank, me.world_size, me.min_world_size is not None, me.lease
+    )
 
 
 class Witness:
     """Turns changes of the roster into events of one member's flight recorder."""
 
-    def __init__(self, recorder: Recorder, me: Member) -> None:
+    def __init__(self, recorder: MemberRecorder, me: Member) -> None:
         self._recorder, self._id, self._team = recorder, me.id, me.team
         self._known: dict[str, Member] = {}
         self._absent: set[str] = set()  # since the store came back, which may be why
@@ -61,7 +65,14 @@ class Witness:
             if setback and setback != had_failed:
                 stamp = setback.stamp
                 self._recorder.note(
-                    "progress", FAILED, setback.reason, team=team, run=stamp.run, version=stamp.version
+                    "progress",
+                    FAILED,
+                    setback.reason,
+                    team=team,
+                    run=stamp.run,
+                    version=stamp.version,
+                    rank=setback.rank,
+                    cause=setback.kind,
                 )
 
     def _arrival(self, member: Member, state: str) -> None:

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from transport import TransportError
 from transport._runtime import fault_point
 from transport._runtime.cuda import streams
-from transport._runtime.recorder import Operation, Recorder
+from transport._runtime.recorder import Operation
 
-from .._membership import Holding
+from .._membership import Holding, MemberEvent, MemberRecorder
 from . import protocol
 from .intake import Intake
 from .pacing import BATCH_SECONDS, LONG_ROUTE, MIB, STRETCH, gil_is_busy
@@ -41,7 +41,7 @@ class Reading:
         intake: Intake,
         holding: Holding,
         connect: Connect,
-        recorder: Recorder,
+        recorder: MemberRecorder,
         *,
         strict: bool,
         serve: bool,
@@ -96,7 +96,7 @@ class Reading:
         route.measured(intake.dense_bytes, time.monotonic() - started, whole=True)
         return None
 
-    def _recorded(self, kind: str, source: ReadClient, pieces: int) -> Operation:
+    def _recorded(self, kind: str, source: ReadClient, pieces: int) -> Operation[MemberEvent]:
         stamp = self._holding.stamp
         return self._recorder.operation(
             kind,

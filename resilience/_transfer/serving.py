@@ -7,11 +7,11 @@ import anyio
 
 from transport._link import Connection, Link, Service, Settings
 from transport._runtime import Tasks, current, in_thread
-from transport._runtime.recorder import FAILED, Event, Operation
+from transport._runtime.recorder import FAILED, Operation
 
 from .._agreement import Failure, Fault
 from .._layout import Piece
-from .._membership import Membership
+from .._membership import Cause, MemberEvent, Membership
 from . import protocol
 from .delta_policy import DeltaChoice, DeltaPolicy
 from .intake import blob_payload
@@ -134,7 +134,7 @@ class ReadServer:
         finally:
             loan.end(clean=True)
 
-    def _recorded(self, read: protocol.Read, pieces: int) -> Operation:
+    def _recorded(self, read: protocol.Read, pieces: int) -> Operation[MemberEvent]:
         run, version = read.stamp.run, read.stamp.version
         return self._serving.membership.recorder.operation(
             "send", peer=self.member[:64], backend=self.link.name, run=run, version=version, tensors=pieces
@@ -195,7 +195,7 @@ class ReadServer:
         read: protocol.Read,
         only: Spans,
         basis: Basis | None,
-        event: Event,
+        event: MemberEvent,
     ) -> None:
         """Stream a read and learn from how long it takes, or drop a reader that stays under `min_rate`."""
         serving, clock, timer, started = self._serving, self._clock, Tasks(), time.monotonic()
@@ -210,7 +210,7 @@ class ReadServer:
                 timer.cancel()
         if patience.cancelled_caught:
             self.link.interrupt()
-            reason = f"stayed slower than min_rate={serving.min_rate:g} bytes a second"
+            reason = f"{Cause.SLOW} min_rate={serving.min_rate:g} bytes a second"
             serving.membership.recorder.end(event, TimeoutError(reason), FAILED)
             serving.membership.tasks.start(serving.membership.expel, [self.member], reason)
             return
@@ -228,7 +228,7 @@ class ReadServer:
         read: protocol.Read,
         only: Spans,
         basis: Basis | None,
-        event: Event,
+        event: MemberEvent,
     ) -> None:
         control, started = self.link.control, time.monotonic()
         busy = wanted.nbytes >= LONG_ROUTE and not read.window and (read.busy or gil_is_busy())

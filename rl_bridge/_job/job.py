@@ -14,6 +14,7 @@ from resilience._membership import (
     MEMBER,
     SILENT,
     TRAINER,
+    Cause,
     Roster,
     Session,
     View,
@@ -285,5 +286,5 @@ class Job:
         rank = None if rank is None else whole_number("rank", rank)
         if not isinstance(reason, str):
             raise TypeError(f"reason must be a string, not {reason!r}")
-        why = f"was excluded: {plain(reason)[:500]}" if reason else "was excluded"
+        why = f"{Cause.EXCLUDED}: {plain(reason)[:500]}" if reason else Cause.EXCLUDED.value
         return await self._front.call(lambda: core.exclude(group, rank, why))

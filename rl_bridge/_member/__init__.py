@@ -17,7 +17,7 @@ from .checksums import (
 from .counters import Counters, OperationStatistics, PeerStatistics, Statistics, lag, statistics
 from .front import Front, drive, label, seconds, whole_number
 from .reporting import RECENT, STATUS, Departure, Report
-from .role import Joining, Role, entered
+from .role import Joining, Role, entered, passed_on
 from .sample import Sample
 
 __all__ = [
@@ -50,6 +50,7 @@ __all__ = [
     "front",
     "label",
     "lag",
+    "passed_on",
     "seconds",
     "statistics",
     "whole_number",

@@ -11,7 +11,7 @@ import anyio
 
 from resilience._agreement import Failure
 from resilience._layout import Layout
-from resilience._membership import LEFT, Member, Membership, is_group
+from resilience._membership import Member, Membership, farewell, is_group
 from resilience._transfer import Lendable, Read, Serving
 from transport import Closed
 from transport._link import Settings
@@ -28,6 +28,18 @@ os.register_at_fork(after_in_child=_entered.clear)
 def entered() -> list["Role"]:
     """This process's publishers and subscribers. From any thread."""
     return list(_entered)
+
+
+def passed_on(error: Exception) -> Exception:
+    """Mark an error that this rank raises only because another rank of its group has met it."""
+    error.__dict__["passed_on"] = True
+    return error
+
+
+def _was_passed_on(error: BaseException | None) -> bool:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return hasattr(error, "passed_on")
 
 
 @dataclass(frozen=True)
@@ -87,7 +99,7 @@ class Role(abc.ABC):
         if self in _entered:
             _entered.remove(self)
         await self.stop()
-        await self.membership.leave(LEFT if cause is None else f"left on an error: {cause!r}"[:500])
+        await self.membership.leave(farewell(cause, own=not _was_passed_on(cause)))
         self.membership.fail(Closed(f"{self.membership.me.label} has left the job"))
         # Without its traceback, whose frames hold the caller's weights.
         self.membership.error = copy.copy(self.membership.error)

@@ -9,11 +9,10 @@ import torch
 
 from resilience import LayoutError
 from resilience._layout import is_quantised_float
-from resilience._membership import TRAINER, Member, new_id
+from resilience._membership import TRAINER, Member, MemberEvent, new_id
 from resilience._transfer import Frozen, Live, Narrowing, ShardBuffer
 from transport._link import LEASE
 from transport._runtime import in_thread, within
-from transport._runtime.recorder import Event
 
 from .._member import Front, Statistics, seconds, statistics, whole_number
 from .._member import front as _front
@@ -156,7 +155,7 @@ class Publisher:
             return await self._publish(core, weights, version, timeout, event)
 
     async def _publish(
-        self, core: Trading, weights: Weights, version: int, timeout: float | None, event: Event
+        self, core: Trading, weights: Weights, version: int, timeout: float | None, event: MemberEvent
     ) -> Update:
         prepared, ready, place = self._snapshotter.prepare(weights)
         event.tensors, computation = len(prepared.layout.entries), prepared.computation

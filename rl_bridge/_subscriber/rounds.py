@@ -8,12 +8,13 @@ import anyio
 
 from resilience import LayoutError, RunFinished
 from resilience._agreement import Failure, Fault, Order, Phase
-from resilience._membership import Membership
+from resilience._membership import MemberEvent, Membership
 from resilience._transfer import Fetched, Fetcher, Live, Refused, Request
 from transport import BackendUnavailable
 from transport._runtime import Lock, Tasks
-from transport._runtime.recorder import CANCELLED, FAILED, Event
+from transport._runtime.recorder import CANCELLED, FAILED
 
+from .._member import passed_on
 from .applying import Applying
 from .elastic_weights import Shaping
 
@@ -21,7 +22,6 @@ log = logging.getLogger("rl_bridge")
 _ERRORS: dict[Fault, type[Exception]] = {
     Fault.LAYOUT: LayoutError,
     Fault.BACKEND: BackendUnavailable,
-    Fault.FINISHED: RunFinished,
     Fault.OTHER: RuntimeError,
 }
 _QUIET = 0.02  # seconds after an apply in which fingerprinting leaves the cores to the caller
@@ -71,7 +71,9 @@ class Rounds:
     def error(self, key: tuple[str, int], failure: Failure) -> Exception:
         """What the caller gets for a round that has failed: the original, if it failed on this rank."""
         own = self._last.error if self._last and self._last.key == key else None
-        return own or _ERRORS[failure.fault](failure.reason)
+        if own is None and failure.fault is not Fault.FINISHED:
+            return passed_on(_ERRORS[failure.fault](failure.reason))
+        return own or RunFinished(failure.reason)
 
     async def stop(self) -> None:
         self._stopped = True
@@ -106,7 +108,7 @@ class Rounds:
                 recorder.end(event, error, CANCELLED if failure.fault is Fault.STALE else FAILED)
             return failure
 
-    async def _fetch(self, round: Round, order: Order, event: Event) -> Failure | None:
+    async def _fetch(self, round: Round, order: Order, event: MemberEvent) -> Failure | None:
         try:
             target = await self._shaping.target()
             event.tensors = len(target.layout.entries)
@@ -125,8 +127,6 @@ class Rounds:
             log.info("a fetch has failed: %s", refusal)
             return refusal.failure
         except Exception as error:
-            if isinstance(error, LayoutError):
-                event.tensor, event.names = error.tensor, error.members
             if order.strict and isinstance(error, LayoutError):
                 self._membership.recorder.end(event, error, CANCELLED)
                 return Failure(Fault.STALE, str(error))  # no source was asked whether a mended version is out
@@ -134,7 +134,8 @@ class Rounds:
             fault = next(
                 (f for f in (Fault.LAYOUT, Fault.BACKEND) if isinstance(error, _ERRORS[f])), Fault.OTHER
             )
-            return Failure(fault, repr(error) if fault is Fault.OTHER else str(error))
+            kind = error.kind if isinstance(error, LayoutError) else "fetch"
+            return Failure(fault, repr(error) if fault is Fault.OTHER else str(error), kind)
         return None
 
     async def _free(self, round: Round) -> None:

@@ -16,7 +16,7 @@ import zstandard
 from resilience import Box, LayoutError
 from resilience._agreement import messages
 from resilience._layout.layout import Entry, Layout
-from resilience._membership import records
+from resilience._membership import read_dump, records
 from resilience._transfer import delta as _delta
 from rl_bridge._tools.trace import evidence, perfetto, verdict
 from tests import ROOT
@@ -190,7 +190,7 @@ def delta(rng):
 @functools.cache
 def _recorded_job():
     paths = sorted((ROOT / "tests/rl_bridge/tools/trace/format-1").iterdir())
-    return [dumps.decode(path.read_bytes()) for path in paths]
+    return [read_dump(path.read_bytes()) for path in paths]
 
 
 def _altered(rng, struct, others):
@@ -219,10 +219,10 @@ def dump(rng):
             lines[rng.randrange(len(lines))] = b'{"new":' + rng.choice([b"[", b'{"a":']) * 50_000
             data = b"\n".join([*lines, b""])
     try:
-        decoded = dumps.decode(data)
+        decoded = read_dump(data)
     except ValueError as error:
         raise _Unreadable from error
-    assert not decoded.whole or decoded == dumps.decode(written)
+    assert not decoded.whole or decoded == read_dump(written)
     found = evidence.Evidence([decoded, *job[1:]])
     cases, notes = verdict.cases(found)
     text = "".join(verdict.lines(verdict.verdict(found, cases, notes)))

@@ -8,6 +8,7 @@ import copy
 import threading
 import time
 from collections import deque
+from typing import Any
 
 import anyio
 import anyio.lowlevel
@@ -27,7 +28,7 @@ from .._runtime import (
     in_thread,
     msgpack,
 )
-from .._runtime.recorder import Recorder
+from .._runtime.recorder import BaseRecorder
 from ..backends import Payload, Pipe
 from . import lane, protocol
 from .arrivals import Arrival, Request, Tensors
@@ -51,7 +52,7 @@ class Receiving:
         settings: Settings,
         max_bytes: int,
         device: torch.device,
-        recorder: Recorder,
+        recorder: BaseRecorder[Any],
     ) -> None:
         self.link, self.peer, self.recorder = link, link.control.peer, recorder
         self._attendance, self._engine = settings.attendance, current()
@@ -83,7 +84,7 @@ class Receiving:
         settings: Settings,
         max_bytes: int,
         device: torch.device | None,
-        recorder: Recorder,
+        recorder: BaseRecorder[Any],
     ) -> "Receiving":
         """Takes over a link that `server` has accepted, also if this fails."""
         pipe = None

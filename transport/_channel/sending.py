@@ -29,7 +29,7 @@ from .._runtime import (
     in_thread,
     within,
 )
-from .._runtime.recorder import Recorder
+from .._runtime.recorder import BaseRecorder
 from ..backends import Payload, Pipe
 from . import lane, protocol
 from .callers import Caller, Doorbell, deadline_of, wait_for_pipe
@@ -69,7 +69,7 @@ class Sending:
     """Made, and closed, on the engine."""
 
     def __init__(
-        self, link: Link, pipe: Pipe, terms: protocol.Terms, settings: Settings, recorder: Recorder
+        self, link: Link, pipe: Pipe, terms: protocol.Terms, settings: Settings, recorder: BaseRecorder[Any]
     ) -> None:
         self.link, self.peer, self.recorder = link, link.control.peer, recorder
         self.sent = self.acknowledged = self.settled = 0
@@ -91,7 +91,9 @@ class Sending:
         self._tasks.start(self._watch)
 
     @classmethod
-    async def open(cls, link: Link, address: str, settings: Settings, recorder: Recorder) -> "Sending":
+    async def open(
+        cls, link: Link, address: str, settings: Settings, recorder: BaseRecorder[Any]
+    ) -> "Sending":
         pipe = await lane.dial(link, address, settings)
         try:
             return cls(link, pipe, await link.control.receive(protocol.terms), settings, recorder)

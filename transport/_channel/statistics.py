@@ -2,10 +2,11 @@
 
 import secrets
 from dataclasses import dataclass
+from typing import Any
 
 from .._link import Link, sockets
 from .._runtime import Closed, ProtocolError, TransportError
-from .._runtime.recorder import DONE, FAILED, Owner, Recorder, Total
+from .._runtime.recorder import DONE, FAILED, BaseRecorder, Owner, Recorder, Total
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class ChannelStatistics:
     """Messages that the receiver has not confirmed yet, or on a receiver, that wait for `recv`."""
 
 
-def statistics(link: Link, recorder: Recorder, kind: str, pending: int) -> ChannelStatistics:
+def statistics(link: Link, recorder: BaseRecorder[Any], kind: str, pending: int) -> ChannelStatistics:
     total = recorder.totals.get((kind, DONE), Total())
     return ChannelStatistics(link.control.peer, link.name, total.count, total.bytes, total.seconds, pending)
 
@@ -31,7 +32,7 @@ def new_recorder(end: str, token: bytes) -> Recorder:
     return Recorder(Owner(secrets.token_hex(8), end), token)
 
 
-def note_loss(recorder: Recorder, peer: str, error: TransportError) -> None:
+def note_loss(recorder: BaseRecorder[Any], peer: str, error: TransportError) -> None:
     if not isinstance(error, Closed):
         recorder.note("ended", FAILED, str(error), peer=peer, error=type(error).__name__)
 

@@ -124,7 +124,7 @@ class OneSidedBackend(Backend):
                     self._read_through_slot(offer, table, at, payload)
                 at += offer.nbytes
                 self._say(_READ)
-            # A read can succeed after its source has died or has moved on to another version.
+            # A read can succeed after its source has died or has reused the memory.
             self._expect(_VALID)
         except BaseException:
             if buffer is not None and touched:

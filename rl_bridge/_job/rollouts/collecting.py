@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import anyio
 import msgspec
 
+from resilience._membership import MemberOwner, MemberRecorder
 from transport import Closed, EndOfStream, PeerLost, TransportError
 from transport._channel import MAX_MESSAGE_BYTES, Awaiting, Receiving, Request
 from transport._link import Connection, Link, Service, Settings
 from transport._runtime import CPU, IoThread, Signal, current, recording, within
-from transport._runtime.recorder import Owner, Recorder
 
 from . import protocol
 from .claim import NameClaim
@@ -44,7 +44,7 @@ class Collecting:
             options.url, settings.token, settings.lease, options.name, options.address
         )
         self.queues = Queues()
-        self.recorder = Recorder(Owner(claim.me.id, claim.me.label), settings.token)
+        self.recorder = MemberRecorder(MemberOwner(claim.me.id, claim.me.label), settings.token)
         self._links: dict[str, Link] = {}  # by outbox id
         self._ends: dict[Origin, Receiving] = {}
         self._arrived, self._taken = Signal(), Signal()

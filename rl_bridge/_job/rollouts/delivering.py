@@ -14,12 +14,12 @@ import anyio
 import torch
 
 from resilience import RunFinished
-from resilience._membership import Member, Session, new_id
+from resilience._membership import Member, MemberOwner, MemberRecorder, Session, new_id
 from transport import BackendUnavailable, Closed, PeerLost, TransportError
 from transport._channel import Sending
 from transport._link import Link, Service, Settings
 from transport._runtime import IoThread, current, recording, within
-from transport._runtime.recorder import FAILED, Owner, Recorder
+from transport._runtime.recorder import FAILED
 
 from . import protocol
 from .traffic import OutboxStatistics, open_outboxes
@@ -60,7 +60,9 @@ class Delivering(Session):
         super().__init__(options.url, options.settings.token, options.settings.lease)
         self._options, self._id = options, new_id()
         self.peer = f"inbox {options.name!r}"
-        self.recorder = Recorder(Owner(self._id, f"outbox of group {options.group!r}"), self.token)
+        self.recorder = MemberRecorder(
+            MemberOwner(self._id, f"outbox of group {options.group!r}"), self.token
+        )
         self.max_bytes = 0  # until an inbox has said
         self._lock = threading.Lock()
         self._kept: deque[Parcel] = deque()

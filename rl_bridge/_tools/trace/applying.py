@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from resilience._membership import TRAINER, Stamp
-from transport._runtime.recorder import DONE, FAILED, Event
+from resilience._membership import TRAINER, Cause, MemberEvent, Stamp
+from transport._runtime.recorder import DONE, FAILED
 
-from .losses import OVERDUE, first_loss
+from .losses import first_loss
 from .story import Actor, Finding, Story, ending, stamp_of
 from .timeouts import PATIENCE, absence, expired, overdue, provably, unanswered, waits
 
@@ -66,7 +66,7 @@ def _lag(story: Story, cohort: list[Actor], until: float) -> _Lag | None:
     ]
     # The others in its group count too, unless they ask for a version that does not exist.
     calls += [e for e in unanswered(cohort, ("ask",), since, until) if (e.version or 0) <= head.version]
-    deadline = any(map(expired, calls)) or any(actor.why.startswith(OVERDUE) for actor in cohort)
+    deadline = any(map(expired, calls)) or any(actor.cause is Cause.OVERDUE for actor in cohort)
     return _Lag(cohort, laggards, stamp, head, since, until, deadline, bool(calls))
 
 
@@ -147,7 +147,7 @@ def _doing(actor: Actor, lag: _Lag) -> str:
     return ": it has not called sync(), fetch() or poll()"
 
 
-def _unfetched(story: Story, lag: _Lag, stuck: dict[Actor, Event]) -> Iterator[Finding]:
+def _unfetched(story: Story, lag: _Lag, stuck: dict[Actor, MemberEvent]) -> Iterator[Finding]:
     """The bytes do not arrive. That is the rank's fault only if nothing is wrong with its sources."""
     trainers = story.cohort(TRAINER)[0]
     for actor, fetch in stuck.items():

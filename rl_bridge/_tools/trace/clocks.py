@@ -6,12 +6,13 @@ from collections.abc import Hashable
 
 from msgspec.structs import replace
 
-from transport._runtime.recorder import DONE, Dump
+from resilience._membership import MemberDump
+from transport._runtime.recorder import DONE
 
 _AGREEMENT = 0.1  # seconds within which two members usually hear the same news
 
 
-def jobs(dumps: list[Dump]) -> list[list[Dump]]:
+def jobs(dumps: list[MemberDump]) -> list[list[MemberDump]]:
     """Members of one job have heard of each other, or of the same run. The job that ended last comes first."""
     parents: dict[Hashable, Hashable] = {}
 
@@ -30,7 +31,7 @@ def jobs(dumps: list[Dump]) -> list[list[Dump]]:
     return sorted(found.values(), key=lambda job: span(job)[1], reverse=True)
 
 
-def span(job: list[Dump]) -> tuple[float, float]:
+def span(job: list[MemberDump]) -> tuple[float, float]:
     """A job's first and last moment, by the wall clock of the middle one of its members."""
     shifts = _shifts(job)
     to_wall = statistics.median(d.header.wall - d.header.now - s for d, s in zip(job, shifts, strict=True))
@@ -38,11 +39,11 @@ def span(job: list[Dump]) -> tuple[float, float]:
     return min(times) + to_wall, max(times) + to_wall
 
 
-def _first(dump: Dump) -> list[float]:
+def _first(dump: MemberDump) -> list[float]:
     return [event.start for event in dump.events[:1]]
 
 
-def aligned(job: list[Dump], *, simultaneous: bool = False) -> list[Dump]:
+def aligned(job: list[MemberDump], *, simultaneous: bool = False) -> list[MemberDump]:
     """The same dumps on one clock. `simultaneous` says that they were all made just now."""
     shifted = []
     for dump, shift in zip(job, _shifts(job, simultaneous=simultaneous), strict=True):
@@ -50,11 +51,11 @@ def aligned(job: list[Dump], *, simultaneous: bool = False) -> list[Dump]:
             replace(e, start=e.start + shift, end=None if e.end is None else e.end + shift)
             for e in dump.events
         ]
-        shifted.append(Dump(replace(dump.header, now=dump.header.now + shift), events, dump.whole))
+        shifted.append(MemberDump(replace(dump.header, now=dump.header.now + shift), events, dump.whole))
     return shifted
 
 
-def _marks(dump: Dump) -> dict[Hashable, float]:
+def _marks(dump: MemberDump) -> dict[Hashable, float]:
     """News from the store, which reaches every member at about the same moment."""
     marks: dict[Hashable, float] = {}
     for event in dump.events:
@@ -65,7 +66,7 @@ def _marks(dump: Dump) -> dict[Hashable, float]:
     return marks
 
 
-def _shifts(job: list[Dump], *, simultaneous: bool = False) -> list[float]:
+def _shifts(job: list[MemberDump], *, simultaneous: bool = False) -> list[float]:
     marks = [_marks(dump) for dump in job]
     waiting = sorted(range(len(job)), key=lambda index: -len(marks[index]))
     shifts: dict[int, float] = {}

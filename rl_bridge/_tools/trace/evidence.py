@@ -5,29 +5,41 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from resilience._membership import Member, Roster, Witness
-from transport._runtime.recorder import MAX_BYTES, SUFFIX, Dump, Event, Owner, Recorder, format
+from resilience._membership import (
+    Cause,
+    Member,
+    MemberDump,
+    MemberEvent,
+    MemberOwner,
+    MemberRecorder,
+    Roster,
+    Witness,
+    read_dump,
+)
+from transport._runtime.recorder import MAX_BYTES, SUFFIX
 
 from ..._job import survey
+from . import older
 
-NO_ANSWER = "does not answer (frozen, cut off, or its host is down)"
+NO_ANSWER = f"{Cause.NO_ANSWER} (frozen, cut off, or its host is down)"
 _SLACK = 0.5  # seconds by which a dump may be late
 
 
 @dataclass
 class Evidence:
-    dumps: list[Dump] = field(default_factory=list)
+    dumps: list[MemberDump] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     running: set[str] = field(default_factory=set)
     """The owners that were seen to be alive."""
-    listed: list[Event] | None = None
+    listed: list[MemberEvent] | None = None
     """What the store says at this moment, if it was asked."""
 
     def add(self, name: str, data: bytes) -> None:
         try:
-            dump = format.decode(data)
+            dump = read_dump(data)
         except ValueError as error:
             return self.problems.append(f"{name} was left out: {error}")
+        older.fill_in(dump)
         if not dump.whole:
             self.problems.append(f"{name} is cut off; its newest {len(dump.events)} events were used")
         return self.dumps.append(dump)
@@ -101,9 +113,9 @@ def from_job(url: str, timeout: float) -> Evidence:
     return evidence
 
 
-def _listed(roster: Roster, silent: list[Member]) -> list[Event]:
+def _listed(roster: Roster, silent: list[Member]) -> list[MemberEvent]:
     """The roster as a member would have recorded it. It speaks for those whom no live member has known."""
-    recorder = Recorder(Owner("", ""))
+    recorder = MemberRecorder(MemberOwner("", ""))
     witness = Witness(recorder, Member("", "", None, 1))
     witness.connected(roster)
     for member in roster.departed.values():

@@ -1,27 +1,22 @@
 """Calls that have failed and were not made good: layouts that do not fit, and errors in a fetch, apply or publish."""
 
 import math
-import re
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from resilience._membership import TRAINER
-from transport._runtime.recorder import DONE, FAILED, Event
+from resilience._membership import TRAINER, MemberEvent
+from transport._runtime.recorder import DONE, FAILED
 
 from .story import Actor, Finding, Story, stamp_of
 
 # These say that the sources or the group were missing, which is someone else's fault.
 _SECOND_HAND = {"Refused", "PeerLost", "Dropped", "GroupChanged", "Closed"}
-_OF_RANK = re.compile(r"(?:version \d+: )?rank (\d+)(?::| failed to apply it:) (.*)", re.DOTALL)
-_TRAINER_RANK = re.compile(r"trainer rank (\d+) has dtype")
-_OWN_FAULT = re.compile(
-    r"is published (with|as)|is narrowed|no trainer rank publishes|the destination|the trainer ranks"
-)
+_MISFITS = {"layout": "layout mismatch", "dispute": "layout mismatch", "shape": "shape mismatch"}
 
 
 def failures(story: Story) -> Iterator[Finding]:
-    misfits: dict[Actor, Event] = {}
+    misfits: dict[Actor, MemberEvent] = {}
     for actor in story.actors.values():
         for kind in "publish", "apply", "fetch":
             if (event := _standing_failure(actor, kind)) is None:
@@ -38,7 +33,7 @@ def failures(story: Story) -> Iterator[Finding]:
                 actor, ended.start, f"{actor.label} broke: {ended.error}: {ended.detail}", "failure"
             )
     for actor, event in _hearsay(story):
-        if _OWN_FAULT.search(event.detail):
+        if event.cause in _MISFITS:
             misfits.setdefault(actor, event)
         else:
             reason = f"{actor.label} failed to apply version {event.version}: {event.detail}"
@@ -53,11 +48,11 @@ def failures(story: Story) -> Iterator[Finding]:
             yield Finding(actor, event.start, f"{reason} ({_sort(event)}): {event.detail}", "misfit")
 
 
-def _sort(event: Event) -> str:
-    return "shape mismatch" if "destination has shape" in event.detail else "layout mismatch"
+def _sort(event: MemberEvent) -> str:
+    return _MISFITS.get(event.cause or "", "layout mismatch")
 
 
-def _standing_failure(actor: Actor, kind: str) -> Event | None:
+def _standing_failure(actor: Actor, kind: str) -> MemberEvent | None:
     """The first failure of its own since its last success."""
     found = None
     for event in actor.events(kind):
@@ -70,33 +65,31 @@ def _standing_failure(actor: Actor, kind: str) -> Event | None:
     return None if found and level and kind != "publish" and level > stamp_of(found) else found
 
 
-def _hearsay(story: Story) -> Iterator[tuple[Actor, Event]]:
+def _hearsay(story: Story) -> Iterator[tuple[Actor, MemberEvent]]:
     """What groups have told the trainer about ranks whose own dumps say nothing of it."""
     for team, setback in {event.team or TRAINER: event for event in story.setbacks}.items():
         ranks = [a for a in story.teams.get(team, []) if a.joined <= setback.start]
-        said = _OF_RANK.match(setback.detail)
-        if not (_OWN_FAULT.search(setback.detail) or "failed to apply it" in setback.detail):
+        if setback.cause not in (*_MISFITS, "apply") or setback.rank is None:
             continue
-        named = [a for a in ranks if story.seat(a) == (int(said[1][:9]) if said else 0)]
+        named = [a for a in ranks if story.seat(a) == setback.rank]
         if not named or (actor := named[-1]).speaks_for(setback.start + 60):
             continue
         if actor.level is None or actor.level < stamp_of(setback):
-            detail = said[2] if said else setback.detail
             # It may have been heard only after the ranks had left on it.
             start = max(actor.joined, min(setback.start, story.completed.get(stamp_of(setback), math.inf)))
-            yield actor, replace(setback, kind="fetch", start=start, detail=detail)
+            yield actor, replace(setback, kind="fetch", start=start)
 
 
-def _trainers_at_fault(story: Story, actor: Actor, event: Event, misfits: dict[Actor, Event]) -> list[Actor]:
+def _trainers_at_fault(
+    story: Story, actor: Actor, event: MemberEvent, misfits: dict[Actor, MemberEvent]
+) -> list[Actor]:
     """Two sides differ. The generator is taken to be wrong, unless something speaks for it."""
     if odd := [story.actors[i] for i in event.names if i in story.actors]:
         return odd
     trainers = [a for a in story.teams.get(TRAINER, []) if a.joined <= event.start]
     trainers = list({a.rank: a for a in trainers}.values())
-    if event.detail.startswith("the trainer ranks"):
-        named = {int(rank[:9]) for rank in _TRAINER_RANK.findall(event.detail)}
-        suspects = [a for a in trainers if a.rank in named] or trainers
-        return suspects if len(suspects) == 1 else [Actor("", TRAINER, None, 0, event.start)]
+    if event.cause == "dispute":
+        return trainers if len(trainers) == 1 else [Actor("", TRAINER, None, 0, event.start)]
     stamp = stamp_of(event)
     others = [a for a in story.actors.values() if a.generates and a.team != actor.team]
     if any(a.level and a.level >= stamp for a in others):

@@ -1,17 +1,24 @@
 """Members that are gone, and whether that was a fault of their own."""
 
 import math
-import re
 
-from resilience._membership import DIED, DUPLICATE, SILENT, TRAINER
+from resilience._membership import TRAINER, Cause, error_class
 from transport._runtime.recorder import OPEN
 
-from .evidence import NO_ANSWER
 from .story import Actor, Finding, Story
 
-OVERDUE = "applied nothing within"
-_ERROR = re.compile(r"left on an error: (?:\w*ExceptionGroup\(.*?\[)*(\w+)(.*)", re.DOTALL)
-_OF_RANK = re.compile(r"""\(["']?(?:version \d+: )?rank (\d+)(?::| failed to apply it:)""")
+_KINDS = {
+    Cause.DIED: "died",
+    Cause.SILENT: "frozen",
+    Cause.NO_ANSWER: "frozen",
+    Cause.DUPLICATE: "duplicate",
+    Cause.STUCK: "stuck",
+    Cause.SLOW: "slow",
+    Cause.CUT_OFF: "cut off",
+    Cause.EXCLUDED: "symptom",
+    Cause.OVERDUE: "symptom",
+    Cause.OTHERS_ERROR: "symptom",
+}
 _STOPS = {"RunFinished", "KeyboardInterrupt", "GeneratorExit", "CancelledError", "Cancelled"}
 _SYMPTOMS = {
     "TimeoutError",
@@ -25,28 +32,11 @@ _SYMPTOMS = {
 
 def kind_of(actor: Actor) -> str | None:
     """None for a member that is still there, or has left in good order."""
-    why = actor.why
-    if why == DIED:
-        return "died"
-    if why in (SILENT, NO_ANSWER):
-        return "frozen"
-    if why.startswith(DUPLICATE):
-        return "duplicate"
-    if why.startswith("kept the other training ranks waiting"):
-        return "stuck"
-    if why.startswith("stayed slower"):
-        return "slow"
-    if why.startswith("was cut off"):
-        return "cut off"
-    if why.startswith(("was excluded", OVERDUE)):
-        return "symptom"
-    if not (error := _ERROR.match(why)) or error[1] in _STOPS:
+    if actor.cause in _KINDS:
+        return _KINDS[actor.cause]
+    if (error := error_class(actor.why)) is None or error in _STOPS:
         return None
-    if error[1] == "SystemExit" and error[2] in ("()", "(0)", "(None)"):
-        return None
-    if (quoted := _OF_RANK.match(error[2])) and quoted[1] != str(actor.rank):
-        return "symptom"  # a group's ranks all raise the error of the one that failed
-    return "symptom" if error[1] in _SYMPTOMS else "error"
+    return "symptom" if error in _SYMPTOMS else "error"
 
 
 def struck(actor: Actor) -> float:
@@ -69,7 +59,9 @@ def first_loss(story: Story, team: str) -> float:
     """From then on the team's ranks are excused."""
     cohort = story.cohort(team)[0]
     faults = [struck(a) for a in cohort if kind_of(a) not in (None, "symptom")]
-    return min(faults + [a.gone for a in cohort if a.why.startswith((OVERDUE, "was excl"))], default=math.inf)
+    return min(
+        faults + [a.gone for a in cohort if a.cause in (Cause.OVERDUE, Cause.EXCLUDED)], default=math.inf
+    )
 
 
 def _reason(actor: Actor, kind: str) -> str:
@@ -78,10 +70,7 @@ def _reason(actor: Actor, kind: str) -> str:
     if kind == "duplicate":
         return f"a second process started as {actor.label}, and {actor.why}"
     if kind == "frozen":
-        sign = "does not answer" if actor.why == NO_ANSWER else "was silent for its whole lease"
-        return (
-            f"{actor.label} froze {_doing(actor)}: it {sign}, so it is frozen or cut off, or its host is down"
-        )
+        return f"{actor.label} froze {_doing(actor)}: it {actor.cause}, so it is frozen or cut off, or its host is down"
     return f"{actor.label} {'is slow: it ' if kind == 'slow' else ''}{actor.why}"
 
 

@@ -1,4 +1,4 @@
-"""A timeline in the Trace Event format, which ui.perfetto.dev and chrome://tracing open."""
+"""A timeline in the Trace MemberEvent format, which ui.perfetto.dev and chrome://tracing open."""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from transport._runtime.recorder import Dump, Event
+from resilience._membership import MemberDump, MemberEvent
 
 from .evidence import Evidence
 from .verdict import Case
@@ -16,7 +16,7 @@ _Record = dict[str, Any]
 
 def timeline(evidence: Evidence, cases: list[Case]) -> bytes:
     """One process for each member and each channel end. Each job keeps its place by the wall clock."""
-    tracks: list[tuple[str, Dump | None, list[tuple[float, str]], float]] = []
+    tracks: list[tuple[str, MemberDump | None, list[tuple[float, str]], float]] = []
     for case in cases:
         dumps = [actor.dump for actor in case.story.actors.values() if actor.dump]
         shift = dumps[0].header.wall - dumps[0].header.now if dumps else 0.0
@@ -45,7 +45,7 @@ def _micros(seconds: float) -> int:
     return round(seconds * 1e6)
 
 
-def _slices(dump: Dump, pid: int, shift: float) -> Iterator[_Record]:
+def _slices(dump: MemberDump, pid: int, shift: float) -> Iterator[_Record]:
     """Slices on one thread may not cross, so each kind gets as many threads as it had operations at once."""
     lanes: dict[tuple[str, int], tuple[int, float]] = {}
     for event in sorted(dump.events, key=lambda event: event.start):
@@ -79,6 +79,6 @@ def _slices(dump: Dump, pid: int, shift: float) -> Iterator[_Record]:
         }
 
 
-def _name(event: Event) -> str:
+def _name(event: MemberEvent) -> str:
     version = "" if event.version is None else f" {event.version}"
     return f"{event.kind}{version}" + ("" if event.state == "done" else f" ({event.state})")

@@ -4,8 +4,8 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from resilience._membership import TRAINER
-from transport._runtime.recorder import DONE, FAILED, Event
+from resilience._membership import TRAINER, MemberEvent, error_class
+from transport._runtime.recorder import DONE, FAILED
 
 from .losses import first_loss, kind_of
 from .story import Actor, Finding, Story, ending
@@ -38,7 +38,7 @@ def unpublished(story: Story) -> Iterator[Finding]:
     yield from _idle(story, cohort, calls, max(levels.values(), default=-1), until)
 
 
-def _publishes(story: Story, actor: Actor, run: int, until: float) -> list[Event]:
+def _publishes(story: Story, actor: Actor, run: int, until: float) -> list[MemberEvent]:
     """Those of the present run. A call that has not ended, or came before the run, does not know its number."""
     earlier = [v for v in story.views.get(TRAINER, []) if actor.id in v.names and v.state == "active"]
     began = (
@@ -55,7 +55,7 @@ def _behind(
     story: Story,
     laggards: list[Actor],
     vacant: list[int],
-    calls: dict[Actor, list[Event]],
+    calls: dict[Actor, list[MemberEvent]],
     levels: dict[Actor, int],
     until: float,
 ) -> Iterator[Finding]:
@@ -98,7 +98,7 @@ def _behind(
 
 
 def _idle(
-    story: Story, cohort: list[Actor], calls: dict[Actor, list[Event]], level: int, until: float
+    story: Story, cohort: list[Actor], calls: dict[Actor, list[MemberEvent]], level: int, until: float
 ) -> Iterator[Finding]:
     """All ranks are level, and generators want more. That is how a healthy job looks during a step."""
     if any(a.last("finish") or ((call := waits(a, until)) and call.kind != "publish") for a in cohort):
@@ -116,7 +116,7 @@ def _idle(
     since = max(since, min(e.start for e in asks.values()))
     # Running into a timeout is also how many loops end, so it counts only if it named a version or was fatal.
     deadline = any(
-        expired(e) and (level < 0 or e.version is not None or "TimeoutError" in a.why)
+        expired(e) and (level < 0 or e.version is not None or error_class(a.why) == "TimeoutError")
         for a, e in asks.items()
     )
     gaps = [b - a for a, b in itertools.pairwise(times)]

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from resilience._membership import TRAINER
-from transport._runtime.recorder import DONE, Event
+from resilience._membership import TRAINER, MemberEvent
+from transport._runtime.recorder import DONE
 
 from .losses import kind_of
 from .story import Actor, Finding, Story, ending
@@ -20,7 +20,7 @@ _NOTICEABLE, _COSTLY = 0.2, 0.8  # seconds: of one read, and of the slow ones in
 class _Read:
     reader: Actor
     source: Actor
-    event: Event
+    event: MemberEvent
     seconds: float
     size: int  # of all that the reader was getting meanwhile, since those reads share its link
 
@@ -70,7 +70,7 @@ def _reads(story: Story, reader: Actor) -> Iterator[_Read]:
         if event.state != DONE:
             stopped = source.dump and source.dump.whole and not source.speaks_for(end)
             lost = any(kind_of(a) in ("died", "frozen") and a.gone < end + a.lease for a in (source, reader))
-            if stopped or lost or source.team != TRAINER or "silent" in event.detail:
+            if stopped or lost or source.team != TRAINER or event.cause == "silent":
                 continue
         size = sum(e.size for e in by_version[event.version] if e.start < end and ending(e) > event.start)
         yield _Read(reader, source, event, end - event.start, size)

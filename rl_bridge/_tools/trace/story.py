@@ -7,19 +7,19 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from resilience._membership import DIED, DUPLICATE, TRAINER, TRAINING, Member, Stamp
+from resilience._membership import TRAINER, TRAINING, Cause, Member, MemberDump, MemberEvent, Stamp
 from transport._link import LEASE
-from transport._runtime.recorder import DONE, FAILED, Dump, Event
+from transport._runtime.recorder import DONE, FAILED
 
 CALLS = ("publish", "wait", "wait_for", "linger", "ask", "apply", "discard")  # what the user's code does
 _LATE = 1.0  # seconds by which a dump may be overdue on a busy host
 
 
-def ending(event: Event) -> float:
+def ending(event: MemberEvent) -> float:
     return math.inf if event.end is None else event.end
 
 
-def stamp_of(event: Event) -> Stamp:
+def stamp_of(event: MemberEvent) -> Stamp:
     return Stamp(event.run or 0, event.version or 0)
 
 
@@ -32,7 +32,7 @@ class Actor:
     rank: int | None
     world_size: int
     joined: float
-    dump: Dump | None = None
+    dump: MemberDump | None = None
     gone: float = math.inf
     why: str = ""
     reached: list[tuple[float, Stamp]] = field(default_factory=list)
@@ -52,7 +52,11 @@ class Actor:
     def duplicate(self) -> bool:
         """It never had the rank that it claimed, so it says nothing about the one that has."""
         close = self.last("close")
-        return (close.detail if close else self.why).startswith(DUPLICATE)
+        return Cause.of(close.detail if close else self.why) is Cause.DUPLICATE
+
+    @property
+    def cause(self) -> Cause | None:
+        return Cause.of(self.why)
 
     @property
     def level(self) -> Stamp | None:
@@ -72,18 +76,18 @@ class Actor:
         return max((e.start for e in self.events("publish", "apply") if e.state == DONE), default=-math.inf)
 
     @functools.cached_property
-    def _by_kind(self) -> dict[str, list[Event]]:
+    def _by_kind(self) -> dict[str, list[MemberEvent]]:
         found = defaultdict(list)
         for event in self.dump.events if self.dump else ():
             found[event.kind].append(event)
         return found
 
-    def events(self, *kinds: str, until: float = math.inf) -> list[Event]:
+    def events(self, *kinds: str, until: float = math.inf) -> list[MemberEvent]:
         """In the order of their ends, with the open ones last."""
         found = [e for kind in kinds for e in self._by_kind.get(kind, ()) if e.start <= until]
         return sorted(found, key=lambda event: (ending(event), event.seq))
 
-    def last(self, *kinds: str, until: float = math.inf) -> Event | None:
+    def last(self, *kinds: str, until: float = math.inf) -> MemberEvent | None:
         return next(reversed(self.events(*kinds, until=until)), None)
 
     def speaks_for(self, time: float) -> bool:
@@ -110,13 +114,13 @@ class Finding:
 
 
 class Story:
-    def __init__(self, dumps: list[Dump], listed: list[Event], *, running: bool) -> None:
+    def __init__(self, dumps: list[MemberDump], listed: list[MemberEvent], *, running: bool) -> None:
         self.running = running
         self.end = max((dump.header.now for dump in dumps), default=0.0)
         self.actors: dict[str, Actor] = {}
         self.completed: dict[Stamp, float] = {}
-        self.views: dict[str, list[Event]] = defaultdict(list)
-        self.setbacks: list[Event] = []
+        self.views: dict[str, list[MemberEvent]] = defaultdict(list)
+        self.setbacks: list[MemberEvent] = []
         for dump in sorted(
             dumps, key=lambda dump: (dump.whole, dump.header.now)
         ):  # of two copies, the better
@@ -125,7 +129,7 @@ class Story:
                 owner.id, owner.team or "", owner.rank, owner.world_size, start, dump
             )
         accounts = [(a, a.dump.events) for a in self.actors.values() if a.dump]
-        heard: list[tuple[Event, Actor | None]] = [(e, a) for a, events in accounts for e in events]
+        heard: list[tuple[MemberEvent, Actor | None]] = [(e, a) for a, events in accounts for e in events]
         told = [(replace(e, start=self.end, end=self.end), None) for e in listed]
         heard = [*sorted(heard, key=lambda pair: pair[0].start), *told]
         self._read(heard)
@@ -166,13 +170,13 @@ class Story:
         views = [v for v in self.views.get(actor.team, []) if v.state == "active" and actor.id in v.names]
         return views[-1].names.index(actor.id) if views else actor.rank
 
-    def outage(self) -> Event | None:
+    def outage(self) -> MemberEvent | None:
         """The loss of the store, if most of those who stayed never got it back."""
         lasts = [a.last("store") for a in self.actors.values() if a.last_sign > self.end - 2]
         lost = [event for event in lasts if event and event.state == FAILED]
         return min(lost, key=lambda event: event.start) if 2 * len(lost) > len(lasts) else None
 
-    def _read(self, events: list[tuple[Event, Actor | None]]) -> None:
+    def _read(self, events: list[tuple[MemberEvent, Actor | None]]) -> None:
         views, mourned = set(), set()
         for event, witness in events:
             if event.kind == "member" and event.peer and event.team is not None:
@@ -195,7 +199,7 @@ class Story:
             elif event.kind == "progress" and event.state == FAILED:
                 self.setbacks.append(event)
 
-    def _credit(self, events: list[Event]) -> None:
+    def _credit(self, events: list[MemberEvent]) -> None:
         """Each has at least what it says itself, what its first rank says, and what the trainer says of its group."""
         said: dict[tuple[str | None, Stamp], float] = {}
         for event in events:
@@ -214,6 +218,6 @@ class Story:
 
     def _believe(self, actor: Actor) -> None:
         """Its own account of its end comes first: to the others, an exit without a goodbye looks like a crash."""
-        if (close := actor.last("close")) and (close.start <= actor.gone or actor.why == DIED):
+        if (close := actor.last("close")) and (close.start <= actor.gone or actor.cause is Cause.DIED):
             actor.gone = close.start
-            actor.why = f"left on an error: {close.error}({close.detail})" if close.error else close.detail
+            actor.why = f"{Cause.ERROR}: {close.error}({close.detail})" if close.error else close.detail

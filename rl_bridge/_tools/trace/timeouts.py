@@ -3,7 +3,8 @@
 import statistics
 from collections.abc import Iterable
 
-from transport._runtime.recorder import CANCELLED, OPEN, TIMEOUT, Event
+from resilience._membership import MemberEvent
+from transport._runtime.recorder import CANCELLED, OPEN, TIMEOUT
 
 from .story import CALLS, Actor, ending
 
@@ -18,13 +19,15 @@ def overdue(seconds: float, lags: list[float], *, deadline: bool, awaited: bool)
     return seconds > max(PATIENCE if awaited or deadline else LONG_PATIENCE, _MARGIN * max(lags, default=0.0))
 
 
-def expired(event: Event) -> bool:
+def expired(event: MemberEvent) -> bool:
     """Whether a caller's deadline has passed, its own cancellation included. Polling in short turns has none."""
     gave_up = event.state == CANCELLED and ending(event) - event.start > PATIENCE / 4
     return (event.state == TIMEOUT or gave_up) and not event.repeats
 
 
-def unanswered(actors: Iterable[Actor], kinds: tuple[str, ...], since: float, until: float) -> list[Event]:
+def unanswered(
+    actors: Iterable[Actor], kinds: tuple[str, ...], since: float, until: float
+) -> list[MemberEvent]:
     """Calls in that span which have not given their callers what they wanted."""
     return [
         event
@@ -34,7 +37,7 @@ def unanswered(actors: Iterable[Actor], kinds: tuple[str, ...], since: float, un
     ]
 
 
-def waits(actor: Actor, until: float) -> Event | None:
+def waits(actor: Actor, until: float) -> MemberEvent | None:
     """The call that it was in at that time, or that had last failed to return what it wanted."""
     last = actor.last(*CALLS, until=until)
     waiting = last and (ending(last) > until or last.state in (TIMEOUT, CANCELLED))

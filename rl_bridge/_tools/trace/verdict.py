@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from resilience._membership import team_name
-from transport._runtime.recorder import OPEN, TIMEOUT, Dump
+from resilience._membership import MemberDump, team_name
+from transport._runtime.recorder import OPEN, TIMEOUT
 
 from ..._job import plain
 from . import clocks
@@ -116,7 +116,7 @@ def _notes(case: Case, evidence: Evidence) -> Iterator[str]:
         yield f"there is no dump of {', '.join(absent[:_SHOWN])}{' and others' if absent[_SHOWN:] else ''}"
 
 
-def _channel(dump: Dump) -> Iterator[str]:
+def _channel(dump: MemberDump) -> Iterator[str]:
     """A channel has no ranks to blame, but can say what it ran into."""
     header = dump.header
     last = max((event for event in dump.events if event.kind != "close"), key=ending, default=None)

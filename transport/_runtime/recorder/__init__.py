@@ -1,8 +1,8 @@
-"""The flight recorder: what each member and each channel has done lately. docs/tracing.md describes it."""
+"""The flight recorder: what each of its owners has done lately. docs/tracing.md describes it."""
 
 from .dumper import PATIENCE, Dumper
-from .format import CANCELLED, DONE, FAILED, MAX_BYTES, OPEN, SUFFIX, TIMEOUT, Dump, Event, Owner
-from .ring import Operation, Recorder, Total
+from .format import CANCELLED, DONE, FAILED, MAX_BYTES, OPEN, SUFFIX, TIMEOUT, Count, Dump, Event, Owner, Time
+from .ring import BaseRecorder, Operation, Recorder, Total
 
 __all__ = [
     "CANCELLED",
@@ -13,12 +13,15 @@ __all__ = [
     "PATIENCE",
     "SUFFIX",
     "TIMEOUT",
+    "BaseRecorder",
+    "Count",
     "Dump",
     "Dumper",
     "Event",
     "Operation",
     "Owner",
     "Recorder",
+    "Time",
     "Total",
     "format",
 ]

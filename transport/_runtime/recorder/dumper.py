@@ -12,9 +12,10 @@ from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from .format import SUFFIX
-from .ring import Recorder
+from .ring import BaseRecorder
 
 log = logging.getLogger("transport")
 PATIENCE = 1.0  # seconds for which entering and leaving wait for the disk
@@ -29,7 +30,7 @@ os.register_at_fork(after_in_child=_closed.clear)  # those are the parent's to d
 
 @dataclass(eq=False)
 class _File:
-    recorder: Recorder
+    recorder: BaseRecorder[Any]
     path: Path
     waiters: deque[Future[None]] = field(default_factory=deque)
     urgent: bool = False
@@ -54,13 +55,13 @@ class Dumper:
     """Called from the engine. The thread starts with the first recorder that has somewhere to go."""
 
     def __init__(self) -> None:
-        self._files: dict[Recorder, _File] = {}
+        self._files: dict[BaseRecorder[Any], _File] = {}
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._writing_since = math.inf
         self._stopping = False
 
-    def add(self, recorder: Recorder) -> None:
+    def add(self, recorder: BaseRecorder[Any]) -> None:
         if not (directory := os.environ.get("RL_BRIDGE_TRACE_DIR")):
             return
         name = re.sub(r"[^A-Za-z0-9_]+", "-", recorder.owner.label).strip("-")[:80]
@@ -78,7 +79,7 @@ class Dumper:
             self._thread = threading.Thread(target=self._run, name="rl-bridge-trace", daemon=True)
             self._thread.start()
 
-    def flush(self, recorder: Recorder) -> Future[None] | None:
+    def flush(self, recorder: BaseRecorder[Any]) -> Future[None] | None:
         """Ends once a dump has been tried. None if there is nothing to wait for, or the disk hangs."""
         if (file := self._files.get(recorder)) is None or self._hung:
             return None
@@ -87,7 +88,7 @@ class Dumper:
         self._wake.put(None)
         return future
 
-    def retire(self, recorder: Recorder) -> None:
+    def retire(self, recorder: BaseRecorder[Any]) -> None:
         """While the disk hangs, closed recorders must not pile up."""
         if self._hung and sum(other.closed for other in list(self._files)) > _CLOSED_KEPT:
             self._files.pop(recorder, None)

@@ -4,7 +4,7 @@ So a dump that is cut off has lost only the oldest events.
 """
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Generic, TypeVar
 
 import msgspec
 import xxhash
@@ -14,56 +14,57 @@ SUFFIX = ".trace.jsonl"
 MAX_BYTES = 2 << 20
 OPEN, DONE, FAILED, TIMEOUT, CANCELLED = "open", "done", "failed", "timeout", "cancelled"
 
-_Time = Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]
-_Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
+Time = Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 
 
 class Event(msgspec.Struct, omit_defaults=True, gc=False):
     """An operation, or without a duration something that was heard. Times are on the process's monotonic clock."""
 
-    seq: _Count
+    seq: Count
     kind: str
     state: str
-    start: _Time
-    end: _Time | None = None
+    start: Time
+    end: Time | None = None
     peer: str | None = None
     backend: str | None = None
-    team: str | None = None
-    rank: _Count | None = None
-    world_size: _Count | None = None
-    run: _Count | None = None
-    version: _Count | None = None
-    epoch: _Count | None = None
-    tensors: _Count = 0
+    tensors: Count = 0
     tensor: str | None = None
-    bytes: _Count = 0  # that were moved
-    size: _Count = 0  # of the weights that those stand for, with the batch that is on its way
+    bytes: Count = 0  # that were moved
+    size: Count = 0  # of the weights that those stand for, with the batch that is on its way
     names: tuple[str, ...] = ()
     error: str | None = None  # the name of its class
     detail: str = ""
-    repeats: _Count = 0  # further failures of the same kind, of which the last ended at `end`
+    repeats: Count = 0  # further failures of the same kind, of which the last ended at `end`
+
+    @property
+    def subject(self) -> object:
+        """Failures in a row count as repeats if this is equal."""
+        return self.peer
+
+    def fail(self, error: BaseException) -> None:
+        """For a subclass, to fill its own fields from the error's."""
 
 
 class Owner(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A member of a job, or with no team one end of a channel."""
+    """Whose recorder it is. Like `Event`, it may be subclassed to add fields."""
 
     id: str
     label: str
-    team: str | None = None
-    rank: _Count | None = None
-    world_size: _Count = 1
-    elastic: bool = False
-    lease: _Time = 0.0
 
 
-class Header(msgspec.Struct, frozen=True):
+O = TypeVar("O", bound=Owner)  # noqa: E741
+E = TypeVar("E", bound=Event)
+
+
+class Header(msgspec.Struct, Generic[O], frozen=True):
     format: int
-    owner: Owner
+    owner: O
     host: str
     pid: int
-    now: _Time
-    wall: _Time  # the same moment, in seconds since 1970
-    interval: _Time  # within which the next dump is due, unless this is the last
+    now: Time
+    wall: Time  # the same moment, in seconds since 1970
+    interval: Time  # within which the next dump is due, unless this is the last
     closed: bool
 
 
@@ -76,16 +77,13 @@ class _Trailer(msgspec.Struct, forbid_unknown_fields=True):
 
 
 @dataclass(frozen=True)
-class Dump:
-    header: Header
-    events: list[Event]  # oldest first
+class Dump(Generic[O, E]):
+    header: Header[O]
+    events: list[E]  # oldest first
     whole: bool = True
 
 
-_events = msgspec.json.Decoder(Event)
-
-
-def encode(header: Header, events: list[Event]) -> bytes:
+def encode(header: Header[O], events: list[E]) -> bytes:
     """`events` come newest first. The oldest are left out if the dump would be too large."""
     body = msgspec.json.Encoder().encode_lines([header, *events])
     if len(body) > MAX_BYTES - 64:
@@ -93,7 +91,7 @@ def encode(header: Header, events: list[Event]) -> bytes:
     return body + msgspec.json.encode(_Trailer(xxhash.xxh3_64_hexdigest(body))) + b"\n"
 
 
-def decode(data: bytes) -> Dump:
+def decode(data: bytes, owner: type[O], event: type[E]) -> Dump[O, E]:
     """Raises ValueError for anything but a whole dump, or the beginning of one."""
     if len(data) > MAX_BYTES:
         raise ValueError(f"it is larger than any dump, which has at most {MAX_BYTES} bytes")
@@ -106,12 +104,12 @@ def decode(data: bytes) -> Dump:
                 f"it has format {found}, and this release reads format {FORMAT}; "
                 "use the rl-bridge release that wrote it"
             )
-        header = msgspec.json.decode(lines[0], type=Header)
+        header = msgspec.json.decode(lines[0], type=Header[owner])  # type: ignore[valid-type]
         if whole := lines[-1].startswith(b'{"xxh3"'):
             trailer = msgspec.json.decode(lines.pop(), type=_Trailer)
             if trailer.xxh3 != xxhash.xxh3_64_hexdigest(b"\n".join([*lines, b""])):
                 raise ValueError("it is damaged: its checksum does not match")
-        events = [_events.decode(line) for line in reversed(lines[1:])]
+        events = list(map(msgspec.json.Decoder(event).decode, reversed(lines[1:])))
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise ValueError(f"it is damaged, or not a dump: {error}") from None
     return Dump(header, events, whole)

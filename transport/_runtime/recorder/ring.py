@@ -12,10 +12,10 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic
 
 from . import format
-from .format import CANCELLED, DONE, FAILED, OPEN, TIMEOUT, Event, Header, Owner
+from .format import CANCELLED, DONE, FAILED, OPEN, TIMEOUT, E, Event, Header, Owner
 
 # For each kind and state, so that a flood of one sort never pushes out the last of another.
 _KEPT, _FAILURES_KEPT = 256, 64
@@ -31,7 +31,11 @@ class Total:
     bytes: int = 0
 
 
-class Recorder:
+class BaseRecorder(Generic[E]):
+    """The latest events of each kind and state, and totals of all."""
+
+    event: type[E]
+
     def __init__(self, owner: Owner, token: bytes = b"") -> None:
         self.owner = owner
         self.totals: dict[tuple[str, str], Total] = {}
@@ -41,26 +45,27 @@ class Recorder:
         self.alarm: Callable[[], None] = lambda: None  # asks for a dump now
         self._token = token.decode(errors="replace")
         self._numbers = itertools.count()
-        self._open: dict[int, Event] = {}
-        self._rings: defaultdict[tuple[str, str], deque[Event]] = defaultdict(deque)
+        self._open: dict[int, E] = {}
+        self._rings: defaultdict[tuple[str, str], deque[E]] = defaultdict(deque)
 
-    def operation(self, kind: str, **fields: Any) -> "Operation":
+    def operation(self, kind: str, **fields: Any) -> "Operation[E]":
         """For `with`, which gives the event to fill in. An exception decides its state."""
         return Operation(self, self.begin(kind, **fields))
 
-    def begin(self, kind: str, **fields: Any) -> Event:
-        event = Event(next(self._numbers), kind, OPEN, time.monotonic(), **fields)
+    def begin(self, kind: str, **fields: Any) -> E:
+        event = self.event(next(self._numbers), kind, OPEN, time.monotonic(), **fields)
         self._open[event.seq] = event
         self.changes += 1
         return event
 
-    def end(self, event: Event, error: BaseException | None = None, state: str | None = None) -> None:
+    def end(self, event: E, error: BaseException | None = None, state: str | None = None) -> None:
         """Only the first end counts."""
         if event.state != OPEN:
             return
         event.end = time.monotonic()
         if error is not None:
             event.error, event.detail = type(error).__name__, self.clean(_said(error))
+            event.fail(error)
         event.state = state or _outcome(error)
         if (total := self.totals.get(key := (event.kind, event.state))) is None:
             total = self.totals[key] = Total()
@@ -80,7 +85,9 @@ class Recorder:
     def note(self, kind: str, state: str = DONE, detail: str = "", **fields: Any) -> None:
         now = time.monotonic()
         self._keep(
-            Event(next(self._numbers), kind, state, now, now, detail=detail and self.clean(detail), **fields)
+            self.event(
+                next(self._numbers), kind, state, now, now, detail=detail and self.clean(detail), **fields
+            )
         )
 
     def close(self, error: BaseException | None = None, detail: str = "") -> None:
@@ -99,7 +106,7 @@ class Recorder:
         text = _PRINTED_VALUES.sub(r"\1(...)", text[:_LONGEST_TEXT])
         return text.encode(errors="replace").decode()
 
-    def events(self) -> list[Event]:
+    def events(self) -> list[E]:
         """The newest first."""
         # The open ones first: one that ends meanwhile is then found twice, and not missed.
         events = self._open.copy()
@@ -113,7 +120,7 @@ class Recorder:
         header = Header(format.FORMAT, self.owner, host, os.getpid(), now, time.time(), interval, closed)
         return format.encode(header, events)
 
-    def _keep(self, event: Event) -> None:
+    def _keep(self, event: E) -> None:
         ring = self._rings[event.kind, event.state]
         ring.append(event)
         if len(ring) > (_KEPT if event.error is None else _FAILURES_KEPT):
@@ -122,20 +129,26 @@ class Recorder:
         if event.state in (FAILED, TIMEOUT):
             self.alarm()
 
-    def _repeats(self, last: Event, event: Event) -> bool:
+    def _repeats(self, last: E, event: E) -> bool:
         """As when a caller polls with a short timeout."""
         done = self._rings.get((event.kind, DONE))
-        same = (last.error, last.version, last.peer) == (event.error, event.version, event.peer)
+        same = (last.error, last.subject) == (event.error, event.subject)
         return same and not (event.size or (done and done[-1].seq > last.seq))
 
 
-class Operation:
+class Recorder(BaseRecorder[Event]):
+    """For one end of a channel."""
+
+    event = Event
+
+
+class Operation(Generic[E]):
     __slots__ = ("_event", "_recorder")
 
-    def __init__(self, recorder: Recorder, event: Event) -> None:
+    def __init__(self, recorder: BaseRecorder[E], event: E) -> None:
         self._recorder, self._event = recorder, event
 
-    def __enter__(self) -> Event:
+    def __enter__(self) -> E:
         return self._event
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:

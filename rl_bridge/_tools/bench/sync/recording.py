@@ -10,12 +10,12 @@ from typing import Any
 import msgspec
 
 from resilience._membership import Team, Witness
-from transport._runtime.recorder import Dumper, Recorder
+from transport._runtime.recorder import BaseRecorder, Dumper
 
 _RECORDING = [
-    (Recorder, "operation"),
-    (Recorder, "end"),
-    (Recorder, "note"),
+    (BaseRecorder, "operation"),
+    (BaseRecorder, "end"),
+    (BaseRecorder, "note"),
     (Witness, "heard"),
     (Team, "note_progress"),
 ]

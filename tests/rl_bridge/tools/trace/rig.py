@@ -9,6 +9,7 @@ import psutil
 from msgspec.structs import replace
 from typer.testing import CliRunner
 
+from resilience._membership import read_dump
 from rl_bridge._tools.cli import app
 from rl_bridge._tools.trace import evidence, verdict
 from tests.procs import until
@@ -46,7 +47,7 @@ def judged(files):
 
 def on_another_host(data, rng):
     """The same dump, had its host booted at another time and been hours off."""
-    dump, boot = format.decode(data), rng.uniform(0, 1e7)
+    dump, boot = read_dump(data), rng.uniform(0, 1e7)
     header = dump.header
     header = replace(
         header, host=f"host-{rng.random()}", now=header.now + boot, wall=header.wall + rng.uniform(-1e4, 1e4)
@@ -84,7 +85,7 @@ class Job(Cluster):
                 return True
             return still or header.closed or header.now > now
 
-        until(lambda: all(current(format.decode(data).header) for data in self.files().values()))
+        until(lambda: all(current(read_dump(data).header) for data in self.files().values()))
 
     def expect(self, culprits, *words, needed=()):
         """The same verdict from the URL, from the directory, and after the job was killed.

@@ -14,7 +14,9 @@ import xxhash
 from msgspec.structs import replace
 
 from resilience import LayoutError
+from resilience._membership import Cause, MemberEvent, read_dump
 from rl_bridge import blocking
+from rl_bridge._tools.trace.evidence import Evidence
 from tests import ROOT
 from tests.rl_bridge.tools.trace.rig import LONG, named, refusal, trace
 from transport._runtime.recorder import format
@@ -37,7 +39,7 @@ def test_format_1_is_read_and_written_as_it_always_was():
     for path in paths:
         *lines, last = path.read_bytes().splitlines(keepends=True)
         assert json.loads(last) == {"xxh3": xxhash.xxh3_64_hexdigest(b"".join(lines))}
-        dump = format.decode(path.read_bytes())
+        dump = read_dump(path.read_bytes())
         again = format.encode(dump.header, dump.events[::-1]).splitlines()[:-1]
         assert list(map(json.loads, again)) == list(map(json.loads, lines))
 
@@ -101,7 +103,7 @@ def test_sources_that_have_nothing(tmp_path):
 def test_text_in_a_dump_cannot_drive_the_terminal(directory):
     hostile = "\x1b[2J\x9b\u202e\nFirst cause:"
     for path in directory.iterdir():
-        dump = format.decode(path.read_bytes())
+        dump = read_dump(path.read_bytes())
         events = [replace(e, detail=e.detail + hostile) if e.error else e for e in dump.events]
         events = [replace(e, detail=e.detail + hostile) if "error" in e.detail else e for e in events]
         path.write_bytes(format.encode(dump.header, events[::-1]))
@@ -136,3 +138,18 @@ def test_an_odd_name_and_two_jobs_in_one_directory(url, tmp_path, monkeypatch):
     found = trace(tmp_path, "--json")
     assert named(found) == []
     assert "earlier" in found["notes"][0]
+
+
+def test_failures_in_older_dumps_get_their_fields_from_their_texts():
+    dump = read_dump(next(RECORDED.glob("trainer-rank-0*")).read_bytes())
+    said = "rank 1: 'w' is published with shape (4,), but the destination has shape (5,)"
+    left = f"left on an error: LayoutError({said!r})"
+    events = [
+        MemberEvent(1000, "progress", "failed", 0, detail=said),
+        *(MemberEvent(1001 + rank, "member", "dropped", 0, rank=rank, detail=left) for rank in (0, 1)),
+    ]
+    found = Evidence()
+    found.add("old", format.encode(dump.header, events[::-1]))
+    setback, *departures = found.dumps[0].events
+    assert (setback.rank, setback.cause) == (1, "shape")
+    assert [Cause.of(event.detail) for event in departures] == [Cause.OTHERS_ERROR, Cause.ERROR]

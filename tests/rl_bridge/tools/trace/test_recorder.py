@@ -11,6 +11,7 @@ import tracemalloc
 import pytest
 import torch
 
+from resilience._membership import MemberOwner, MemberRecorder, read_dump
 from rl_bridge import blocking
 from tests.procs import until
 from tests.rl_bridge.actors import everyone
@@ -33,7 +34,7 @@ def path_of(directory, label):
 
 
 def read(directory, label):
-    return format.decode(path_of(directory, label).read_bytes())
+    return read_dump(path_of(directory, label).read_bytes())
 
 
 def events(directory, label, kind):
@@ -81,7 +82,7 @@ def test_nothing_is_written_without_a_directory(url, tmp_path, monkeypatch):
 
 
 def test_the_ring_is_bounded_and_a_flood_keeps_what_is_rare():
-    recorder = Recorder(Owner("id", "label"))
+    recorder = MemberRecorder(MemberOwner("id", "label"))
     recorder.note("member", "dropped", peer="the only one")
 
     def flood(count):
@@ -98,17 +99,17 @@ def test_the_ring_is_bounded_and_a_flood_keeps_what_is_rare():
     finally:
         tracemalloc.stop()
     assert later < 1.1 * full
-    kept = format.decode(recorder.dump()).events
+    kept = read_dump(recorder.dump()).events
     assert kept[0].peer == "the only one"
     assert [e.version for e in kept if e.kind == "apply"] == list(range(10_000 - 256, 10_000))
     assert recorder.totals["apply", "done"].count == 11_000
 
 
 def test_a_dump_over_the_limit_loses_its_oldest_events():
-    recorder = Recorder(Owner("id", "label"))
+    recorder = MemberRecorder(MemberOwner("id", "label"))
     for epoch in range(200):
         recorder.note("view", epoch=epoch, names=("0123456789abcdef",) * 1000)
-    dump = format.decode(data := recorder.dump())
+    dump = read_dump(data := recorder.dump())
     assert 0.9 * format.MAX_BYTES < len(data) <= format.MAX_BYTES
     assert dump.whole
     assert 0 < dump.events[0].epoch < dump.events[-1].epoch == 199
@@ -122,7 +123,7 @@ def test_dumps_come_at_intervals_and_a_reader_never_sees_half_of_one(job):
             dump = read(job.directory, "rank")
             assert dump.whole
             seen.add(dump.header.now)
-        assert format.decode(first.read()).header.now <= min(seen)  # it was replaced, not overwritten
+        assert read_dump(first.read()).header.now <= min(seen)  # it was replaced, not overwritten
     everyone(trainers, "publish", 1)
     everyone(group, "sync")
     until(lambda: events(job.directory, "rank", "apply"))
