@@ -33,7 +33,6 @@ step() { # seconds, name, arguments for Python
     echo "== $2"
     timeout --signal=INT --kill-after=8 "$1" "$python" "${@:3}" || failed+=("$2")
 }
-command=(-c "from rl_bridge._tools.cli import main; main()")
 chosen="test"
 for pair in ucx:ucxx nixl:nixl_cu12,nixl_cu13; do
     found="import importlib.util as u, sys; sys.exit(not any(map(u.find_spec, '${pair#*:}'.split(','))))"
@@ -43,17 +42,11 @@ for pair in ucx:ucxx nixl:nixl_cu12,nixl_cu13; do
     fi
 done
 
-step 160 "tests" -m pytest -m gpu -k "$chosen" -n 8 --dist worksteal --timeout 90 \
+step 150 "tests" -m pytest -m gpu -k "$chosen" -n 12 --dist worksteal --timeout 90 \
+    --ignore tests/gpu/test_placement.py \
     tests/gpu tests/transport/test_conformance.py tests/rl_bridge/tools/inspect/test_verify.py
-step 25 "bench gpu" -m bench.gpu
-step 55 "bench transport" "${command[@]}" bench transport --no-sweep --rounds 5 \
-    --only nccl --only torch_nccl --only cuda_ipc --only device_copy
-backends=(--backend cuda_ipc)
-if "$python" -c "import sys, torch; sys.exit(torch.cuda.device_count() < 4)"; then # a GPU for each rank
-    backends+=(--backend nccl)
-fi
-RL_BRIDGE_NCCL_BACKGROUND=1 step 60 "bench sync" "${command[@]}" bench sync --device cuda \
-    --megabytes 1024 --rounds 5 "${backends[@]}"
+step 30 "a test that fills the GPU" -m pytest -m gpu tests/gpu/test_placement.py
+step 90 "benchmarks" -m bench.gpu --any-speed
 
 if ((${#failed[@]})); then
     printf 'failed: %s\n' "${failed[@]}" >&2

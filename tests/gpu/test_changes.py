@@ -33,7 +33,8 @@ def _scan_and_sum(parent, case, cupy):
     assert changes.works(device, streams.gpu(device)) == cupy
     assert checksums._kernel_works(device, streams.gpu(device)) == cupy
     for seed in range(25 if case.name.endswith("standin") else 120):
-        round_trip(seed, device)
+        with streams.side(streams.gpu(device)):  # so that the test's own writes are ordered too
+            round_trip(seed, device)
     noise = samples.noise(200_011, 3)
     data = noise.to(device)
     for start, cut, stop in (0, 0, 0), (0, 0, 1), (3, 11, 40), (8, 65_544, 200_011), (0, 256, 131_072):
