@@ -88,15 +88,15 @@ class Session:
 
     async def dial(self, member: Member | str, service: Service, lease: float | None = None) -> Connection:
         """A control connection to a member, given by its record or its id. Raises `PeerLost` if it is gone."""
-        peer = self._locate(member)
+        peer = self.locate(member)
         return await Connection.dial(peer.address, service, self.token, lease or self.lease, peer.label)
 
     async def link(self, member: Member | str, service: Service, settings: Settings) -> Link:
         """As `dial`, with a backend over which the member sends bytes."""
-        peer = self._locate(member)
+        peer = self.locate(member)
         return await Link.dial(peer.address, service, settings, peer.label, sending=False)
 
-    def _locate(self, member: Member | str) -> Member:
+    def locate(self, member: Member | str) -> Member:
         if isinstance(member, str):
             if member not in self.roster.members:
                 raise PeerLost(self.roster.fate(member))

@@ -46,7 +46,8 @@ class Service(enum.IntEnum):
     PROBE = 5
     EXCHANGE = 6
     QUESTION = 7
-    INBOX = 20
+    PARTS = 8
+    INBOX = 9
 
 
 class Verdict(enum.IntEnum):

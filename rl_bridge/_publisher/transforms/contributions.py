@@ -1,5 +1,6 @@
 """What a trainer rank has posted for the others, and, on the first rank, who offers what."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -9,9 +10,11 @@ import torch
 from resilience import Box
 from resilience._layout import Piece, scale_box
 from resilience._membership import Membership
+from transport._channel import Sending
 from transport._link import Connection, Service
 from transport._runtime import bits
 
+from .channels import PartChannels, send
 from .recipe import PEAKS
 
 Posts = dict[str, list[tuple[Box, torch.Tensor]]]  # by key: each offered box, and its values on the host
@@ -33,11 +36,13 @@ class Who(msgspec.Struct, tag=1):
 
 
 class Pull(msgspec.Struct, tag=2):
-    """Answered once these have been posted."""
+    """Answered once these have been posted, and sent to `member` on a channel."""
 
     term: int
     version: int
     pieces: list[Piece]
+    member: str
+    ticket: bytes
 
 
 class Holders(msgspec.Struct, tag=0):
@@ -46,7 +51,6 @@ class Holders(msgspec.Struct, tag=0):
 
 
 class Parts(msgspec.Struct, tag=1):
-    blobs: list[bytearray] = []
     refusal: str | None = None
     moved: bool = False
 
@@ -74,11 +78,13 @@ class _Sheet:
 
 
 class Board:
-    def __init__(self, membership: Membership, published: Callable[[str], int | None]) -> None:
+    def __init__(
+        self, membership: Membership, channels: PartChannels, published: Callable[[str], int | None]
+    ) -> None:
         """`published` gives the last version of a member, as far as this rank knows."""
         self.term: int | None = None  # while every seat is taken
         self._last_term: int | None = None
-        self._membership, self._published = membership, published
+        self._membership, self._channels, self._published = membership, channels, published
         self._sheets: dict[int, _Sheet] = {}  # by version
         self._enrolled: dict[str, Enrol] = {}
         self._settled = -1
@@ -122,15 +128,23 @@ class Board:
     async def _serve(self, connection: Connection) -> None:
         changed = self._membership.changed
         connection.on_end(changed.notify)
-        while True:
-            request = await connection.receive(requests)
-            # The asker may have heard of a term first. If it is the one behind, it hangs up once it hears.
-            while request.term != self.term or (reply := self._answer(request)) is None:
-                connection.check()
-                await changed.wait()
-            connection.post(reply)
+        async with contextlib.AsyncExitStack() as open_channel:
+            channel: Sending | None = None
+            while True:
+                request = await connection.receive(requests)
+                # The asker may have heard of a term first. If it is the one behind, it hangs up once it hears.
+                while request.term != self.term or (reply := self._answer(request)) is None:
+                    connection.check()
+                    await changed.wait()
+                if isinstance(reply, list):
+                    assert isinstance(request, Pull)
+                    if channel is None or channel.error:
+                        await open_channel.aclose()
+                        channel = await open_channel.enter_async_context(self._channels.to(request.member))
+                    await send(channel, request.ticket, reply)
+                connection.post(Parts() if isinstance(reply, list) else reply)
 
-    def _answer(self, request: Request) -> Holders | Parts | None:
+    def _answer(self, request: Request) -> Holders | Parts | list[torch.Tensor] | None:
         if isinstance(request, Pull):
             return self._parts(request)
         if isinstance(request, Enrol):
@@ -147,7 +161,7 @@ class Board:
         last = self._published(member)
         return last is not None and last >= version
 
-    def _parts(self, pull: Pull) -> Parts | None:
+    def _parts(self, pull: Pull) -> Parts | list[torch.Tensor] | None:
         moved = Parts(refusal=f"has other shards than it offered for version {pull.version}", moved=True)
         if (sheet := self._sheets.get(pull.version)) is None:
             if self._published(self._membership.me.id) == pull.version > self._settled:
@@ -169,19 +183,15 @@ class Board:
             )
         if any(piece.name not in sheet.posts for piece in pull.pieces):
             return moved if sheet.full else None
-        blobs = []
+        tensors = []
         for piece in pull.pieces:
             found = next((post for post in sheet.posts[piece.name] if post[0].contains(piece.box)), None)
             if found is None:
                 return moved
             sheet.read.add(piece.name)
-            blobs.append(_bytes(found[1][pulled(piece).slices(_grain(piece.name, found[0]))]))
-        return Parts(blobs)
+            tensors.append(found[1][pulled(piece).slices(_grain(piece.name, found[0]))])
+        return tensors
 
 
-def _bytes(tensor: torch.Tensor) -> bytearray:
-    return bytearray(bits(tensor).numpy().tobytes())
-
-
-def _plain(posts: list[tuple[Box, torch.Tensor]]) -> list[tuple[Box, bytearray]]:
-    return [(box, _bytes(tensor)) for box, tensor in posts]
+def _plain(posts: list[tuple[Box, torch.Tensor]]) -> list[tuple[Box, bytes]]:
+    return [(box, bits(tensor).numpy().tobytes()) for box, tensor in posts]

@@ -15,16 +15,16 @@ import torch
 from resilience import Box, LayoutError
 from resilience._layout import Layout, Piece, planner
 from resilience._membership import Membership, View
-from transport import PeerLost
+from transport import PeerLost, ProtocolError
 from transport._link import Connection, Service
 from transport._runtime import DTYPES, in_thread, together, unless
 
+from .channels import PartChannels
 from .contributions import Board, Enrol, Holders, Parts, Pull, Request, Who, pulled, replies
 from .recipe import Recipe
 
 R = TypeVar("R")
 _Route = dict[str, list[tuple[str, Piece]]]  # by key: each piece, and the member that has it
-_PULL_BYTES = 8 << 20
 
 
 class Part(NamedTuple):
@@ -40,9 +40,9 @@ class _Moved(Exception):
 class Exchange:
     """One call of `trade` at a time."""
 
-    def __init__(self, membership: Membership, board: Board) -> None:
+    def __init__(self, membership: Membership, channels: PartChannels, board: Board) -> None:
         self.awaited: set[str] = set()  # the members that are being waited for
-        self._membership, self._board = membership, board
+        self._membership, self._channels, self._board = membership, channels, board
         self._connections: dict[str, Connection] = {}
         self._route: _Route | None = None
         self._members: tuple[str, ...] = ()  # a rank can be replaced within a term
@@ -145,16 +145,20 @@ class Exchange:
         parts: list[Part] = []
 
         async def pull_from(member: str, pieces: list[Piece]) -> None:
-            while pieces:
-                taken, room = [], _PULL_BYTES
-                while pieces and room > 0:
-                    taken.append(pieces.pop())
-                    room -= pulled(taken[-1]).numel * self._wants.entries[taken[-1].name].itemsize
-                reply = await self._ask(member, Pull(self._term, self._version, taken), Parts)
+            membership = self._membership
+            with self._channels.ticket() as (ticket, arrived):
+                reply = await self._ask(
+                    member, Pull(self._term, self._version, pieces, membership.me.id, ticket), Parts
+                )
                 if reply.refusal:
-                    kind = _Moved if reply.moved else PeerLost
-                    raise kind(f"{self._membership.roster.label(member)} {reply.refusal}")
-                parts.extend(map(self._part, taken, reply.blobs))
+                    raise (_Moved if reply.moved else PeerLost)(
+                        f"{membership.roster.label(member)} {reply.refusal}"
+                    )
+                (tensors,) = await membership.changed.until(lambda: arrived)
+            asked_for = [(pulled(p).shape, DTYPES[self._wants.entries[p.name].dtype]) for p in pieces]
+            if [(tensor.shape, tensor.dtype) for tensor in tensors] != asked_for:
+                raise ProtocolError(f"{membership.roster.label(member)} sent other parts than were asked for")
+            parts.extend(Part(p.name, pulled(p), tensor) for p, tensor in zip(pieces, tensors, strict=True))
             self.awaited.discard(member)
 
         asked: dict[str, list[Piece]] = {}
@@ -166,10 +170,6 @@ class Exchange:
         await together(functools.partial(pull_from, member, pieces) for member, pieces in asked.items())
         return parts
 
-    def _part(self, piece: Piece, blob: bytearray) -> Part:
-        box, dtype = pulled(piece), DTYPES[self._wants.entries[piece.name].dtype]
-        return Part(piece.name, box, torch.frombuffer(blob, dtype=dtype).view(box.shape))
-
     async def _ask(self, member: str, request: Request, kind: type[R]) -> R:
         # Taken out meanwhile, so that the answer to a cancelled request is never read as that to the next.
         connection = self._connections.pop(member, None)
@@ -180,17 +180,10 @@ class Exchange:
         try:
             connection.post(request)
             reply: msgspec.Struct = await connection.receive(replies)
-            if not isinstance(reply, kind) or not _fits(request, reply, self._wants):
+            if not isinstance(reply, kind):
                 raise connection.violation("its answer does not fit the question")
         except BaseException:
             await connection.aclose()
             raise
         self._connections[member] = connection
         return reply
-
-
-def _fits(request: Request, reply: object, wants: Layout) -> bool:
-    if not (isinstance(request, Pull) and isinstance(reply, Parts)) or reply.refusal:
-        return True
-    sizes = [pulled(piece).numel * wants.entries[piece.name].itemsize for piece in request.pieces]
-    return sizes == [len(blob) for blob in reply.blobs]

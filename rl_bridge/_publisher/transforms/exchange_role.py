@@ -4,6 +4,7 @@ from resilience._membership import Member
 
 from ..._member import Joining
 from ..publishing import Policy, Publishing
+from .channels import PartChannels
 from .contributions import Board
 from .exchange import Exchange
 
@@ -11,8 +12,9 @@ from .exchange import Exchange
 class Trading(Publishing):
     def __init__(self, joining: Joining, me: Member, policy: Policy) -> None:
         super().__init__(joining, me, policy)
-        self.board = Board(self.membership, self._published)
-        self.exchange = Exchange(self.membership, self.board)
+        channels = PartChannels(self.membership, self.settings)
+        self.board = Board(self.membership, channels, self._published)
+        self.exchange = Exchange(self.membership, channels, self.board)
         self.needed_by_others = False
 
     async def formed(self) -> None:
