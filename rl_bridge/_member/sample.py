@@ -11,10 +11,10 @@ import torch
 import xxhash
 from numpy.typing import NDArray
 
-from transport._runtime import Copies, empty, host_view
+from transport._runtime import CPU, Copies, empty, host_view
 
-_ELEMENTS = 1 << 16  # in all, shared evenly between the tensors
-_POINTS = 8  # the fewest places at which a tensor is read
+_ELEMENTS, _FEWEST = 1 << 15, 4  # in all, shared evenly between the tensors, and of each
+_POINTS = 8  # the places at which a tensor is read, if its share allows
 
 
 class Sample:
@@ -42,13 +42,13 @@ class Sample:
 
 
 def _readers(tensors: Sequence[torch.Tensor]) -> list[Callable[[], memoryview]]:
-    share = max(_POINTS, _ELEMENTS // max(len(tensors), 1))
+    share = max(_FEWEST, _ELEMENTS // max(len(tensors), 1))
     by_size = defaultdict(list)
     for tensor in tensors:
         by_size[tensor.itemsize].append(tensor)
     return [
-        (_by_address if all(tensor.is_cpu for tensor in alike) else _by_copy)(alike, share)
-        for alike in by_size.values()
+        (_by_address if all(t.is_cpu and not t.data_ptr() % size for t in alike) else _by_copy)(alike, share)
+        for size, alike in by_size.items()
     ]
 
 
@@ -62,19 +62,11 @@ def _by_address(tensors: list[torch.Tensor], share: int) -> Callable[[], memoryv
         return size * (start + np.array(steps, np.int64) @ np.indices(counts).reshape(len(counts), -1))
 
     places = np.concatenate([t.data_ptr() + offsets(t.shape, t.stride()) for t in tensors])
-    memory = np.asarray(
-        types.SimpleNamespace(
-            __array_interface__={
-                "version": 3,
-                "data": (low := int(places.min()), True),
-                "shape": (int(places.max()) - low + 1,),
-                "strides": (1,),
-                "typestr": f"<u{size}" if size <= 8 else f"|V{size}",
-            }
-        )
-    )
-    places -= low
-    return lambda: memory[places].view(np.uint8).data
+    low = int(places.min())
+    indices = (places - low) // size
+    span = {"data": (low, True), "shape": (int(indices.max()) + 1,), "typestr": f"|V{size}", "version": 3}
+    memory = np.asarray(types.SimpleNamespace(__array_interface__=span))
+    return lambda: memory.take(indices).view(np.uint8).data
 
 
 def _by_copy(tensors: list[torch.Tensor], share: int) -> Callable[[], memoryview]:
@@ -83,7 +75,7 @@ def _by_copy(tensors: list[torch.Tensor], share: int) -> Callable[[], memoryview
         counts, steps, start = _grid(tensor.shape, tensor.stride(), share)
         views.append(tensor.detach().as_strided(counts, steps, tensor.storage_offset() + start))
     sizes = [view.nbytes for view in views]
-    gathered = empty((sum(sizes),), torch.uint8, next(t.device for t in views if not t.is_cpu))
+    gathered = empty((sum(sizes),), torch.uint8, next((t.device for t in views if not t.is_cpu), CPU))
     host = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
     parts = zip(gathered.split(sizes), views, strict=True)
     gather = Copies((part.view(view.dtype).view(view.shape), view) for part, view in parts)
@@ -104,8 +96,11 @@ def _grid(shape: Sequence[int], strides: Sequence[int], share: int) -> tuple[lis
     *leading, (width, stride) = zip(shape, strides, strict=True)
     short = [dim for dim in leading if dim[0] < _POINTS]  # a diagonal would not move along these
     long = [dim for dim in leading if dim[0] >= _POINTS]
-    points = min([max(_POINTS, share // 8), *(size for size, _ in long)])
-    run = min(width, max(1, share // points // math.prod(size for size, _ in short)))
+    # The hops are whole numbers, so only with few points do they reach nearly to the end of each dimension.
+    limits = (size // 8 for size in (share // 2, *(size for size, _ in long), width) if size >= _POINTS)
+    points = min(max(min(limits, default=0), _POINTS), share)
+    run = max(1, share // points // math.prod(size for size, _ in short))
+    run = width if width < _POINTS else min(run, width)
     step = start = 0
     for size, along in [*long, (width - run + 1, stride)]:
         hop, slack = divmod(size - 1, points - 1)

@@ -201,7 +201,7 @@ class Subscriber:
 
         try:
             staged = await self._front.call(poll)
-            fault_point("poll.returning")
+            fault_point("poll.returning", staged)
             return staged
         except BaseException:  # Ctrl-C or a cancellation, which may come after the work is done
             for step in undo:

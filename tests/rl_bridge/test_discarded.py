@@ -143,20 +143,16 @@ def test_weights_that_nobody_can_fill_again_are_never_called_a_version(url):
 
 
 def test_ctrl_c_as_poll_returns_loses_nothing(url):
-    def interrupt():
-        raise KeyboardInterrupt
+    def interrupt(staged):
+        if staged:
+            raise KeyboardInterrupt
 
-    weights, kept = model(0), []
+    weights = model(0)
     with Subscriber(url, weights) as subscriber, Publisher(url) as publisher:
         publisher.publish(model(1), 1)
-
-        def interrupted_poll():
-            with inject("poll.returning", interrupt), pytest.raises(KeyboardInterrupt) as caught:
-                subscriber.poll()
-            kept.append(caught)  # its traceback keeps what poll was about to return
-            return any(entry.locals.get("staged") for entry in caught.traceback)
-
-        until(interrupted_poll)
+        with inject("poll.returning", interrupt), pytest.raises(KeyboardInterrupt) as caught:
+            until(subscriber.poll)
+        assert any(entry.locals.get("staged") for entry in caught.traceback)  # so it is not garbage
         assert subscriber.poll().apply() == 1
     assert same(weights, 1)
 

@@ -1,0 +1,99 @@
+"""What the samples of replicas and of a generator's weights add to a sync."""
+
+import contextlib
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from bench import harness
+from resilience._layout import whole
+from rl_bridge import blocking
+from rl_bridge._member import Sample
+from rl_bridge._publisher.replicas import Replicas
+from rl_bridge._tools.bench.report import Row
+from rl_bridge._tools.bench.sync.measure import WARM_UP, measure
+from rl_bridge._tools.bench.sync.ours import bridge
+from rl_bridge._tools.bench.sync.rank import Rank, Sync
+from rl_bridge._tools.bench.sync.workload import Workload, of_model
+from rl_bridge._tools.procs import Supervisor
+
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass
+class _Runs:
+    supervisor: Supervisor
+    rounds: int
+    made: dict[str, object] = field(default_factory=dict)
+
+
+def _sampled(version: int) -> bool:
+    """In pairs, since a trainer uses two snapshots in turn."""
+    return version <= WARM_UP or version // 2 % 2 == 0
+
+
+@contextlib.contextmanager
+def alternating(rank: Rank) -> Iterator[Sync]:
+    """rl-bridge, but in half of the rounds each rank repeats its last sample and takes none."""
+    take, last = Replicas.sample, None
+
+    async def remember(*args: Any) -> Any:
+        nonlocal last
+        last = await take(*args)
+        return last
+
+    async def repeat(*_: Any) -> Any:
+        return last
+
+    def sync(version: int) -> float | None:
+        Replicas.sample = remember if _sampled(version) else repeat  # type: ignore[method-assign]
+        Sample.digest = digest if _sampled(version) else lambda _: 0  # type: ignore[method-assign,assignment]
+        return real(version)
+
+    digest = Sample.digest
+    with bridge(rank) as real:
+        yield sync
+
+
+def _cost(runs: _Runs, name: str, workload: Workload) -> Iterator[Row]:
+    with blocking.Coordinator("127.0.0.1:0") as coordinator:
+        url = coordinator.url
+        run = measure(runs.supervisor, workload, alternating, rounds=runs.rounds, url=url, backend="shm")
+    runs.made[name] = run
+    with_samples, without = (
+        statistics.median(s for version, s in enumerate(run.rounds, WARM_UP + 1) if _sampled(version) is on)
+        for on in (True, False)
+    )
+    detail = f"{1000 * with_samples:.1f} ms, and {1000 * without:.1f} ms without; first sync {run.warm_up[0]:.2f} s"
+    yield Row(name, with_samples / without, "times", detail, "at most", 1.05)
+
+
+def sharded(runs: _Runs) -> Iterator[Row]:
+    return _cost(runs, "FSDP 2 to TP 2", of_model(_MODEL, 2, 2))
+
+
+def replicated(runs: _Runs) -> Iterator[Row]:
+    workload = of_model(_MODEL, 4, 2)
+    for entry in workload.entries:
+        entry.boxes[:4] = [whole(entry.shape)] * 4
+    return _cost(runs, "4 replicas to TP 2", workload)
+
+
+ROWS = {row.__name__: row for row in (sharded, replicated)}
+
+
+def main() -> None:
+    parser = harness.parser("bench checks", __doc__, ROWS)
+    parser.add_argument("--rounds", type=int, default=60, help="timed syncs for each row, half with samples")
+    args = parser.parse_args()
+    with Supervisor([__name__]) as supervisor:
+        runs = _Runs(supervisor, args.rounds)
+        rows = harness.measured(ROWS, args.only, runs)
+    harness.conclude(f"{_MODEL} over shared memory", rows, runs.made, as_json=args.json)
+
+
+if __name__ == "__main__":
+    from bench import checks  # child processes import their functions by name
+
+    checks.main()
