@@ -6,12 +6,16 @@ One that finds no victim returns before it counts itself, and the driver draws a
 import contextlib
 import logging
 import math
+import os
 import signal
 import subprocess
 import time
 from collections import Counter
 
+from tests.chaos.ledger import Violation
 from tests.chaos.ranks import LEASE
+
+from . import leaks
 
 log = logging.getLogger("chaos")
 
@@ -26,6 +30,10 @@ class Faults:
             self._kill: 8,
             self._freeze: 6,
             self._trap: 6,
+            self._hold_gil: 4,
+            self._fork: 3,
+            self._ctrl_c: 3,
+            self._discard: 3,
             self._cut: 4,
             self._partition: 5,
             self._kill_store: 6,
@@ -128,6 +136,57 @@ class Faults:
                     slot.signal(signal.SIGCONT)
                 yield 0.1
                 slot.signal(signal.SIGCONT)
+
+    def _hold_gil(self):
+        if slot := self._victim():
+            self._count(f"GIL stall of {_role(slot)}", slot.name)
+            with self._holding(slot), self._excusing([slot]):
+                slot.awake = False
+                slot.child.send(["hold the GIL", self._duration()])
+                while not slot.awake:
+                    yield 0.05
+
+    def _fork(self):
+        """A child outlives its parent, half of the time. A coordinator's successor must get the same port."""
+        hosting = self._job.coordinator and "store" not in self._taken and self._random.random() < 0.3
+        if not (slot := self._job.coordinator if hosting else self._victim()):
+            return
+        self._count("forked child", slot.name)
+        with self._holding("store" if hosting else slot):
+            slot.forked = None
+            slot.child.send(["fork"])
+            while not (child := slot.forked) or not leaks.stopped(child):
+                yield 0.02
+            # UCX and NIXL open sockets of their own. One of ours may have been a microsecond old.
+            held = leaks.descriptors(child)
+            sockets = 0 if {"ucx", "nixl"} & set(slot.spec.backend) else str(held).count("socket:")
+            if sockets > 1 or "rl-bridge" in str(held):
+                raise Violation(f"leak: a child of {slot.name} has open {held}")
+            if self._random.random() < 0.5:
+                yield from self._replace(slot)
+            yield 0.5
+            os.kill(child, signal.SIGKILL)
+            with contextlib.suppress(ChildProcessError):  # an orphan is ours, since this is process 1
+                os.waitpid(child, 0)
+
+    def _ctrl_c(self):
+        """Many times over, in `sync`, `publish` and `wait`. The rank catches it and calls again."""
+        if (slot := self._victim()) and slot.spec.style != "poll":
+            self._count(f"Ctrl-C in {_role(slot)}", slot.name)
+            with self._holding(slot):
+                slot.child.send(["ctrl-c", 1.0])
+                yield 1.0
+
+    def _discard(self):
+        """As an engine that sleeps: with a word, after which the same version must come again, or without."""
+        if (slot := self._victim()) and slot.spec.group and slot.spec.style != "sync":
+            how = self._random.choice(["invalidate", "silently"])
+            self._count(f"weights discarded ({how})", slot.name)
+            with self._holding(slot):
+                slot.awake = False
+                slot.child.send(["discard", how])
+                while not slot.awake:
+                    yield 0.05
 
     def _restart_trainer(self):
         trainers = self._job.trainers

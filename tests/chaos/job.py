@@ -26,8 +26,8 @@ class Slot:
 
     def __init__(self, spec, host):
         self.spec, self.host, self.name = spec, host, spec.name
-        self.child = self.member = self.applied = self.trapped = self.usage = None
-        self.busy = self.reported = self.disarmed = self.finished = False
+        self.child = self.member = self.applied = self.trapped = self.usage = self.forked = None
+        self.busy = self.reported = self.disarmed = self.finished = self.awake = False
         self.excuses = 0  # faults in progress that may get it dropped
         self.excused_until = self.starved_until = 0.0  # till when a drop has an explanation
         self.waiting = ""
@@ -41,6 +41,7 @@ class Job:
     def __init__(self, supervisor, folder, url, random):
         self.slots, self.counts = [], Counter()
         self.coordinator = None
+        self.small_tensors, self.domains = 0, {}
         self.cuts = []  # the partitions in progress
         self.publishing = True
         self.stamp = (1, 0)  # the last that was given to the trainer
@@ -60,6 +61,7 @@ class Job:
         return [slot for slot in (*self.slots, self.coordinator) if slot and slot.child]
 
     def add(self, spec, host):
+        spec.small_tensors, spec.domain = self.small_tensors, self.domains.get(host)
         self.slots.append(slot := Slot(spec, host))
         self.start(slot)
         return slot
@@ -196,6 +198,16 @@ class Job:
             case ["dropped", reason]:
                 self._lose(slot)
                 self.schedule(self._judge_drop(slot, reason))
+            case ["returning"]:
+                self.counts["members that joined again by themselves"] += 1
+                self.schedule(self._judge_drop(slot, "it had to join again"))
+            case ["woken"]:
+                slot.awake = True
+            case ["forked", pid]:
+                slot.forked = pid
+            case ["discarded", how]:
+                slot.awake, slot.applied = True, None
+                self._step_owed |= how == "silently"
             case ["left", usage]:
                 slot.after_leaving.append(leaks.Usage(*usage))
                 slot.member = None

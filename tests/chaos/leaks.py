@@ -38,6 +38,10 @@ def descriptors(pid):
     return sorted(os.path.realpath(path).rpartition("/")[2] for path in Path(f"/proc/{pid}/fd").iterdir())
 
 
+def stopped(pid):
+    return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+
+
 def litter(folder, expected_pids):
     """The run has /dev/shm, System V IPC and process ids to itself, so whatever is there is its own."""
     found = [str(path) for place in (folder, "/dev/shm") for path in Path(place).iterdir()]

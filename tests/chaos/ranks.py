@@ -3,11 +3,13 @@
 import asyncio
 import collections
 import contextlib
+import ctypes
 import faulthandler
 import gc
 import logging
 import os
 import queue
+import random
 import signal
 import threading
 import time
@@ -40,6 +42,8 @@ class Spec(msgspec.Struct):
     backend: list[str]
     elastic: bool = False
     style: str = "sync"  # or "poll", or "impatient" for a sync that keeps timing out
+    domain: str | None = None
+    small_tensors: int = 0
 
 
 class _Process:
@@ -48,7 +52,10 @@ class _Process:
         enter(host)
         torch.set_num_threads(1)
         os.chdir(os.environ["TMPDIR"])
-        self.commands, self.trap = queue.SimpleQueue(), None
+        self.commands, self.trap, self.discard = queue.SimpleQueue(), None, None
+        self._in_call = False
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         self._parent, self._sending = parent, threading.Lock()
         self._stacks = open(f"{folder}/stacks", "a")  # noqa: SIM115
         faulthandler.enable(self._stacks)
@@ -77,8 +84,13 @@ class _Process:
             self.tell("count", "reads from a relay" if whole else "relays given up")
 
         Chunk.host_views, relay._WORTH = host_views, 1
-        self._counting = inject("relay.ended", count_relayed)
-        self._counting.__enter__()
+        self._points = contextlib.ExitStack()
+        for point, action in {
+            "relay.ended": count_relayed,
+            "one_sided.read": lambda: self.spring("transfer"),
+            "member.returning": lambda: self.tell("returning"),
+        }.items():
+            self._points.enter_context(inject(point, action))
 
     def tell(self, *event):
         with self._sending:
@@ -91,6 +103,32 @@ class _Process:
             self.tell("trapped", where)
             signal.pthread_kill(threading.get_ident(), signal.SIGSTOP)
 
+    def interruptible(self, call, *args, **kwargs):
+        """Ctrl-C gets through only in here, since it is not this harness that is under test."""
+        try:
+            self._in_call = True
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+            return call(*args, **kwargs)
+        finally:
+            self._in_call = False
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+
+    def _press_ctrl_c(self, seconds):
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            time.sleep(random.uniform(0.002, 0.05))
+            if self._in_call:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    def _fork(self):
+        """As a data loader does. The child stays until the driver kills it."""
+        if not (pid := os.fork()):
+            self._parent._pipe.close()
+            os.kill(os.getpid(), signal.SIGSTOP)
+            os._exit(0)
+        threading.Thread(target=os.waitpid, args=(pid, 0), daemon=True).start()
+        self.tell("forked", pid)
+
     def _listen(self):
         """Also notices when this process has spent half a lease without a processor, which excuses a drop."""
         last, waits = time.monotonic(), {}
@@ -101,6 +139,15 @@ class _Process:
                     case ["trap", where]:
                         self.trap = where
                         self.tell("armed", where)
+                    case ["hold the GIL", seconds]:
+                        ctypes.PyDLL(None).usleep(int(seconds * 1e6))
+                        self.tell("woken")
+                    case ["fork"]:
+                        self._fork()
+                    case ["ctrl-c", seconds]:
+                        threading.Thread(target=self._press_ctrl_c, args=(seconds,), daemon=True).start()
+                    case ["discard", how]:
+                        self.discard = how
                     case ["weigh"]:
                         self.tell("weighed", usage())
                     case ["tasks"]:
@@ -152,11 +199,15 @@ def coordinate(parent, host, folder, address):
 def train(parent, host, folder, url, spec: Spec):
     """The driver stands in for the trainer's own collectives: it starts each step, and each new run."""
     process = _Process(parent, spec.name, host, folder)
+    weights.add_small_tensors(spec.small_tensors)
     options = {"rank": spec.rank, "world_size": spec.world_size, "backend": spec.backend, "lease": LEASE}
     delta = spec.rank % 2 == 1 or "auto"  # under "auto", readers on its host map its snapshots
     while True:
         if process.commands.get() == ["enter"]:
-            with process.membership(), blocking.Publisher(url, delta=delta, **options) as publisher:
+            with (
+                process.membership(),
+                blocking.Publisher(url, delta=delta, domain=spec.domain, **options) as publisher,
+            ):
                 process.tell("entered")
                 _train(process, publisher)
 
@@ -168,18 +219,19 @@ def _train(process, publisher):
             match process.commands.get(timeout=_TICK):
                 case ["publish", run, version]:
                     shards = weights.published(publisher.rank, publisher.world_size, run, version)
-                    update = publisher.publish(shards, version)
-                    for shard in shards.values():
-                        shard.tensor.fill_(-1)  # they are the trainer's again
+                    update = _publish(process, publisher, shards, version)
+                    weights.overwrite(shards, -1)  # they are the trainer's again
                     process.tell("published")
+                    if update is None:
+                        process.tell("lost")
                     continue
                 case ["finish"]:
                     return publisher.finish()
         publisher.wait_for(0)  # raises if this rank was dropped
         if update:
-            with contextlib.suppress(TimeoutError):
+            with contextlib.suppress(TimeoutError, KeyboardInterrupt):
                 try:
-                    log.info("%s", update.wait(0.01, min_groups=0))
+                    log.info("%s", process.interruptible(update.wait, 0.01, min_groups=0))
                 except PeerLost as error:
                     log.info("%s", error)
                     process.tell("lost")
@@ -187,7 +239,18 @@ def _train(process, publisher):
                 update = None
 
 
+def _publish(process, publisher, shards, version):
+    """None if Ctrl-C came when the version was out already."""
+    try:
+        return process.interruptible(publisher.publish, shards, version)
+    except KeyboardInterrupt:
+        process.tell("count", "calls ended by Ctrl-C")
+    with contextlib.suppress(ValueError):  # versions must rise
+        return publisher.publish(shards, version)
+
+
 def generate(parent, host, folder, url, spec: Spec):
+    weights.add_small_tensors(spec.small_tensors)
     process = _Process(parent, spec.name, host, folder)
     with contextlib.suppress(RunFinished):
         while True:
@@ -211,6 +274,7 @@ class _Generator:
             world_size=spec.world_size,
             backend=spec.backend,
             lease=LEASE,
+            domain=spec.domain,
             on_apply=self._applied,
         )
 
@@ -230,10 +294,25 @@ class _Generator:
                 self._verify("after Dropped")
                 raise
 
+    def _discard(self, subscriber):
+        how, self._process.discard = self._process.discard, None
+        if subscriber.weights:
+            weights.overwrite(subscriber.weights, 0)
+            self._holds = None
+        if how == "invalidate":
+            subscriber.invalidate()
+        self._process.tell("discarded", how)
+
     def _step(self, subscriber):
+        if self._process.discard:
+            self._discard(subscriber)
         if self._spec.style != "poll":
             try:
-                subscriber.sync(timeout=0.3 if self._spec.style == "impatient" else None)
+                timeout = 0.3 if self._spec.style == "impatient" else None
+                self._process.interruptible(subscriber.sync, timeout=timeout)
+            except KeyboardInterrupt:
+                self._process.tell("count", "calls ended by Ctrl-C")
+                self._verify("after Ctrl-C")
             except TimeoutError as error:
                 self._process.tell("waiting", str(error))
                 self._verify("after a timeout")
@@ -258,6 +337,7 @@ class _Generator:
         return self._subscriber._inner._front.core._offer.view
 
     def _applied(self, version):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         subscriber = self._subscriber
         self._holds = weights.run_of(subscriber.weights), version
         self._verify("on apply")

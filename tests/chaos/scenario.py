@@ -31,17 +31,21 @@ class Outcome:
 
 
 class Scenario:
-    """The job's index picks its store, its backends, and whether a trainer rank outlives it all."""
+    """The job's index picks its store, its backends, model and domains, and whether one trainer rank is spared."""
 
     def __init__(self, supervisor, folder, seed, index):
         self.etcd, self.ucx, self.steady = index % 2 == 1, index % 5 in (2, 3), index % 3 == 1
+        self.small_tensors, self.domains = 3000 * (index % 7 == 5), index % 4 in (0, 3)
         self.outcome = Outcome()
         self._supervisor, self._folder = supervisor, folder
         self._random = random.Random(f"{seed} {index}")
         self._auto = ["shm", *["nixl"] * (index % 5 == 4), "tcp", *["ucx"] * self.ucx]
 
     def __str__(self):
-        return f"{'three-node etcd' if self.etcd else 'coordinator'}, {', '.join(self._auto)}"
+        extras = ["domains"] * self.domains + [f"{self.small_tensors} small tensors"] * bool(
+            self.small_tensors
+        )
+        return ", ".join(["three-node etcd" if self.etcd else "coordinator", *self._auto, *extras])
 
     def run(self, faults):
         with Network() as network, contextlib.ExitStack() as stack:
@@ -54,7 +58,8 @@ class Scenario:
                 etcd = stack.enter_context(Etcd(hosts=hosts, prefixes=prefixes, election_ms=500))
             url = etcd.url() if etcd else f"tcp://{stores[0].ip}:7400"
             self._job = job = Job(self._supervisor, self._folder, url, self._random)
-            self.outcome.counts = job.counts
+            self.outcome.counts, job.small_tensors = job.counts, self.small_tensors
+            job.domains = {host: f"rack {at % 2}" for at, host in enumerate(self._hosts) if self.domains}
             stack.callback(self._supervisor.kill_all)
             if not etcd:
                 job.add_coordinator(stores[0])

@@ -18,6 +18,29 @@ TENSORS = {
 }
 _BITS = {2: torch.int16, 4: torch.int32}
 _DENSE_EVERY = 5
+_SMALL = "small"
+
+
+def add_small_tensors(count):
+    """Each row of this one is published as a tensor of its own. Call it before anything else."""
+    if count:
+        TENSORS[_SMALL] = ((count, 12), torch.float32, 1)
+
+
+def _rows_apart(shards):
+    if whole := shards.pop(_SMALL, None):
+        shape, offset = whole.global_shape[1:], whole.offset[1:]
+        shards |= {f"{_SMALL}.{i}": Shard(row, shape, offset) for i, row in enumerate(whole.tensor.unbind())}
+    return shards
+
+
+def _local(shards, name):
+    return shards[f"{_SMALL}.0"].tensor._base if name == _SMALL else shards[name].tensor
+
+
+def overwrite(shards, value):
+    for name in TENSORS:
+        _local(shards, name).fill_(value)
 
 
 def _mix(x):
@@ -53,12 +76,12 @@ def _values(name, dim, rank, world_size, run, version):
 
 
 def published(rank, world_size, run, version):
-    return {
-        name: Shard(
-            _values(name, 0, rank, world_size, run, version), shape, _box(name, 0, rank, world_size)[0]
-        )
-        for name, (shape, _, _) in TENSORS.items()
-    }
+    shards = {}
+    for name, (shape, _, _) in TENSORS.items():
+        dim = int(name == _SMALL)
+        values = _values(name, dim, rank, world_size, run, version)
+        shards[name] = Shard(values, shape, _box(name, dim, rank, world_size)[0])
+    return _rows_apart(shards)
 
 
 def blank(rank, world_size):
@@ -66,7 +89,7 @@ def blank(rank, world_size):
     for name, (shape, dtype, dim) in TENSORS.items():
         offset, keys, _ = _box(name, dim, rank, world_size)
         shards[name] = Shard(torch.zeros(keys.shape, dtype=dtype), shape, offset)
-    return shards
+    return _rows_apart(shards)
 
 
 def run_of(shards):
@@ -79,6 +102,6 @@ def differences(shards, rank, world_size, run, version):
     for name, (_, dtype, dim) in TENSORS.items():
         bits = _BITS[dtype.itemsize]
         expected = _values(name, dim, rank, world_size, run, version).view(bits).numpy()
-        if count := np.count_nonzero(shards[name].tensor.view(bits).numpy() != expected):
+        if count := np.count_nonzero(_local(shards, name).view(bits).numpy() != expected):
             wrong[name] = int(count)
     return wrong
