@@ -27,9 +27,7 @@ test-gpu:
 
 # In an emulated guest with a Soft-RoCE device. tests/rdma/guest says which Debian packages it needs.
 test-rdma: .venv/test-ready $(VERBS_UCX)/lib/libucp.so
-	tests/rdma/guest env VERBS_UCX=$(abspath $(VERBS_UCX)) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		SMOLLM2="$$($(BIN)/python -m tests.rdma.model)" \
-		$(BIN)/pytest tests/rdma -p pytest_timeout -p no:cacheprovider --timeout 900 -v $(ARGS)
+	tests/rdma/guest tests/rdma/run $(BIN)/pytest $(abspath $(VERBS_UCX)) "$$($(BIN)/python -m tests.rdma.model)"
 
 # The UCX that pip installs has no verbs. To use one that is installed already, pass its prefix.
 $(VERBS_UCX)/lib/libucp.so:

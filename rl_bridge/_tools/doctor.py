@@ -1,7 +1,6 @@
 """Trying each backend between two child processes, on one host or two. No backend's code runs in the caller's."""
 
 import os
-import resource
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Annotated, Literal
@@ -18,7 +17,6 @@ from .procs import Child, ChildError, Parent, Supervisor
 
 _ROUNDS = 3  # the first warms the link
 _BEYOND_THE_WINDOW = 48 << 20  # a channel takes no message this large until `recv` is called
-_LEAST_LOCKABLE = 1 << 30
 
 
 class Host(msgspec.Struct):
@@ -141,12 +139,8 @@ def serve(supervisor: Supervisor, host: Host, address: str, timeout: float) -> I
 def _look_around(parent: Parent) -> Host:
     """TLS files that cannot work fail here once, and not as the fault of each backend."""
     ports = active_rdma_ports()
-    problem = why_no_rdma() if ports else None
-    lockable = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    if ports and not problem and 0 <= lockable < _LEAST_LOCKABLE and os.geteuid():
-        problem = f"only {lockable >> 10} KiB of memory may be locked; set `ulimit -l unlimited`"
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return Host(tls.configured() is not None, gpus, ports, problem)
+    return Host(tls.configured() is not None, gpus, ports, why_no_rdma() if ports else None)
 
 
 def _noise(nbytes: int, device: str) -> torch.Tensor:

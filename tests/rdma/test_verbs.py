@@ -87,20 +87,10 @@ class Generator(actors.Generator):
         return links(self.member), [str(w.message) for w in heard if "RDMA" in str(w.message)]
 
 
-@pytest.mark.parametrize(("backend", "expected"), [("auto", "nixl"), ("ucx", "ucx")])
+@pytest.mark.parametrize(("backend", "expected"), [("auto", "nixl"), ("ucx", "ucx")], ids=["auto", "ucx"])
 def test_smollm2_goes_bit_exact_from_two_trainers_to_two_generators(job, backend, expected):
-    def kind(base):
-        def make(*args, **options):
-            if backend == "ucx":  # LD_LIBRARY_PATH is read only when a program starts
-                os.environ["RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY"] = "true"
-                for name in ("ucm", "ucs", "uct", "ucp")[::-1]:
-                    ctypes.CDLL(f"{os.environ['VERBS_UCX']}/lib/lib{name}.so")
-            return base(*args, **options)
-
-        return make
-
-    trainers = job.enter(kind(Trainer), 2, backend=backend)
-    generators = job.enter(kind(TensorParallel), 2, backend=backend)
+    trainers = job.enter(Trainer, 2, backend=backend)
+    generators = job.enter(TensorParallel, 2, backend=backend)
     before, nbytes = job.traffic(), os.path.getsize(os.environ["SMOLLM2"])
     everyone(trainers, "publish_smollm2")
     assert everyone(generators, "sync") == [(1, [], {expected})] * 2

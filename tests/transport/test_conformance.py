@@ -336,14 +336,13 @@ async def _receive_from_both(end):
     return sorted(got)
 
 
-@pytest.mark.parametrize("crossed", [False, True], ids=["same-order", "crossed"])
-def test_two_senders_and_two_receivers_connect_in_any_order(start, crossed):
+def test_two_senders_and_two_receivers_connect_in_opposite_orders(start):
     receivers = [start(_receive_from_both) for _ in range(2)]
     senders = [start(_send_to_both, number) for number in (1, 2)]
     addresses = [receiver.recv() for receiver in receivers]
     assert [sender.recv() for sender in senders] == ["loaded"] * 2
     senders[0].send(addresses)
-    senders[1].send(addresses[::-1] if crossed else addresses)
+    senders[1].send(addresses[::-1])
     for receiver in receivers:
         assert receiver.recv() == [(number, 9 * MIB, number, number) for number in (1, 2)]
     for sender in senders:

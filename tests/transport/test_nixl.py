@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import re
+import resource
 import signal
 import subprocess
 import sys
@@ -177,7 +178,7 @@ def test_the_interpreter_exits_cleanly_with_a_link_open():
     assert (done.returncode, done.stdout) == (0, "1 9\n"), done.stderr
 
 
-def _auto_beside_a_device(parent, host, folder, ip, device, installed):
+def _auto_beside_a_device(parent, host, folder, ip, device, lacking):
     """A port that the kernel lists as active, and that no library can open."""
     enter(host)
     (folder / device / "ports/1").mkdir(parents=True)
@@ -185,7 +186,11 @@ def _auto_beside_a_device(parent, host, folder, ip, device, installed):
     (folder / "uverbs0").touch()
     _rdma.SYSFS = _rdma.DEVICES = folder
     registry.load("shm").rank = None  # as between two hosts
-    if not installed:
+    _rdma.LEAST_LOCKABLE = 4096
+    if lacking == "lockable memory":
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (0, 0))
+        assert ctypes.CDLL(None).unshare(0x10000000) == 0  # CLONE_NEWUSER: root may pass the limit
+    if lacking == "the wheel":
         sys.modules.update(nixl_cu12=None, nixl_cu13=None)
 
     async def chosen():
@@ -200,14 +205,15 @@ def _auto_beside_a_device(parent, host, folder, ip, device, installed):
 
 
 @pytest.mark.parametrize(
-    ("device", "installed", "remedy"),
+    ("device", "lacking", "remedy"),
     [
-        ("irdma0", True, "loads no provider for irdma0:1.*install ibverbs-providers"),
-        ("mlx5_0", False, r"pip install 'nixl-cu1[23]==1\.5\.\*'"),
-        ("mlx5_0", True, "NIXL's UCX does not start"),
+        ("irdma0", "a provider", "loads no provider for irdma0:1.*install ibverbs-providers"),
+        ("mlx5_0", "the wheel", r"pip install 'nixl-cu1[23]==1\.5\.\*'"),
+        ("mlx5_0", "lockable memory", "set `ulimit -l unlimited`; ucx"),
+        ("mlx5_0", "the device", "NIXL's UCX does not start"),
     ],
 )
-def test_auto_warns_once_when_it_falls_back_beside_an_active_port(spawn, tmp_path, device, installed, remedy):
+def test_auto_warns_once_when_it_falls_back_beside_an_active_port(spawn, tmp_path, device, lacking, remedy):
     with Network() as network:
         host = network.add()
         child = spawn(
@@ -216,7 +222,7 @@ def test_auto_warns_once_when_it_falls_back_beside_an_active_port(spawn, tmp_pat
             tmp_path,
             host.ip,
             device,
-            installed,
+            lacking,
             env={"RL_BRIDGE_TOKEN": "t" * 16},
         )
         chosen, (warning,) = child.recv()

@@ -2,11 +2,14 @@
 
 import contextlib
 import ctypes
+import mmap
 from pathlib import Path
 
 SYSFS = Path("/sys/class/infiniband")
 DEVICES = Path("/dev/infiniband")
 VERBS = "libibverbs.so.1"
+LEAST_LOCKABLE = 1 << 30
+_MLOCK_ONFAULT = 1
 
 
 def active_rdma_ports() -> list[str]:
@@ -25,6 +28,8 @@ def why_no_rdma() -> str | None:
         return "this host has no active RDMA device"
     if not any(DEVICES.glob("uverbs*")):
         return f"{ports[0]} is active, but {DEVICES} has no uverbs device: load ib_uverbs, or pass it to the container"
+    if not _may_lock(LEAST_LOCKABLE):
+        return "RDMA locks whole snapshots, and this process may lock too little memory: set `ulimit -l unlimited`"
     if not needs_system_verbs():
         return None
     remedy = "install ibverbs-providers (Debian, Ubuntu) or libibverbs (Red Hat)"
@@ -46,3 +51,10 @@ def needs_system_verbs() -> bool:
         name.startswith("mlx5") or (SYSFS / name / "device/driver").resolve().name == "mlx5_core"
         for name in devices
     )
+
+
+def _may_lock(nbytes: int) -> bool:
+    """Asks the kernel, since a privileged process may pass its limit. No page is touched."""
+    with mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE) as pages:
+        address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(pages)))
+        return not ctypes.CDLL(None).mlock2(address, ctypes.c_size_t(nbytes), _MLOCK_ONFAULT)

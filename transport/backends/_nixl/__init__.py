@@ -13,6 +13,7 @@ import select
 import socket
 import threading
 import time
+import warnings
 import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -100,7 +101,10 @@ class Nixl(OneSidedBackend):
             )
         self.rdma = not (ours.why_no_rdma or theirs.why_no_rdma)
         if not self.rdma:
-            log.info("nixl goes without RDMA: %s", ours.why_no_rdma or f"on the peer, {theirs.why_no_rdma}")
+            reason = f"nixl goes without RDMA: {ours.why_no_rdma or f'on the peer, {theirs.why_no_rdma}'}"
+            log.info(reason)
+            if library.expects_rdma(setup.local_host):
+                warnings.warn(reason, RuntimeWarning, stacklevel=1)
 
     def _try_gpu_memory(self) -> None:
         try:

@@ -223,9 +223,12 @@ class Agent:
         self._janitor.join()
         with self._lock:
             self.release(list(self._requests))
-            self._nixl = None
-            for _, _, collected in self._regions.values():
+            for region, tensor, collected in self._regions.values():
                 collected.detach()
+                if not (self._links or self._unfinished):  # the destructor would do this with the GIL held
+                    with library.on(tensor.device):
+                        self._nixl.deregisterMem(self._described(region))
+            self._nixl = None
             self._regions.clear()
         self._unfinished.clear()
         while not self._chores.empty():

@@ -96,6 +96,12 @@ def why_no_rdma(local_host: str) -> str | None:
     return None
 
 
+def expects_rdma(local_host: str) -> bool:
+    """Whether a user would be surprised by a link without it."""
+    chosen = "UCX_TLS" in os.environ or ipaddress.ip_address(local_host).is_loopback
+    return not chosen and bool(_rdma.active_rdma_ports())
+
+
 def settings(local_host: str, *, rdma: bool) -> str:
     """For the agent's UCX. NIXL leaves out whatever the user has set in the environment."""
     chosen = {"USE_MT_MUTEX": "y"}  # or a poll would spin while the progress thread works
