@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._runtime import Copies, Ready, as_tensor, empty, repeats_elements
+from .._runtime import Copies, Ready, as_tensor, empty, move, repeats_elements
 from .._runtime.recorder import Event
 from . import lane, protocol
 from .forms import Bundle, Form
@@ -83,12 +83,18 @@ class Arrival:
             }
 
     def expect_on_lane(self, filled: int = 0) -> None:
-        self.views = lane.views_of([tensor.data_ptr() for tensor in self.tensors.values()], self.form.sizes)
+        addresses = list(map(torch.Tensor.data_ptr, self.tensors.values()))
+        self.views = lane.views_of(addresses, self.form.sizes)
         self.missing = lane.skipped(self.views, filled) if filled else self.views.copy()
 
-    def copy_to(self, into: Tensors) -> Tensors:
+    def copy_to(self, into: Tensors, dense: bool = False) -> Tensors:
         """The message's tensors, with those of `into` in place of its own."""
-        Copies((target, self.tensors[name]) for name, target in into.items()).run()
+        pairs = [(target, self.tensors[name]) for name, target in into.items()]
+        if dense and all(source.is_cpu for _, source in pairs):
+            for target, source in pairs:
+                move(target.data_ptr(), source.data_ptr(), source.nbytes)
+        else:
+            Copies(pairs).run()
         return self.tensors | into
 
     def detach(self, device: torch.device) -> None:

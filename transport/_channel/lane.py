@@ -14,11 +14,12 @@ from .._link import Link, Server, Service, Settings, sockets, wire
 from .._runtime import ProtocolError, Signal, host_view
 from ..backends import Pipe, SocketPipe
 from . import protocol
+from .forms import Form
 
 Bytes = bytes | bytearray | memoryview
 _B = TypeVar("_B", memoryview, Bytes)
 _READ_AHEAD = 32 << 10  # more than a TLS record
-_SMALL = 64 << 10
+_TINY, _SMALL, _MOST = 16 << 10, 64 << 10, 64 << 20
 
 
 async def dial(link: Link, address: str, settings: Settings) -> Pipe:
@@ -63,6 +64,11 @@ async def accept(link: Link, server: Server) -> Pipe:
 def inline_bytes(link: Link, settings: Settings) -> int:
     """The largest payload for the lane. A backend that was asked for by name is never gone round."""
     return max(link.backend.inline_bytes, 0 if settings.backends else _SMALL)
+
+
+def fits(form: Form, limit: int) -> bool:
+    """A message of many tiny tensors may be larger: a backend would only add to the work for each."""
+    return form.nbytes <= limit or form.nbytes <= min(16 * limit, _TINY * len(form.sizes), _MOST)
 
 
 def views_of(addresses: Sequence[int], sizes: Sequence[int]) -> list[memoryview]:
@@ -138,9 +144,9 @@ def skipped(views: list[memoryview], count: int) -> list[memoryview]:
 
 
 def _skip(views: list[_B], count: int) -> None:
-    for index, view in enumerate(views):
-        if count < len(view):
-            views[: index + 1] = [memoryview(view)[count:]]
+    for index, size in enumerate(map(len, views)):
+        if count < size:
+            views[: index + 1] = [memoryview(views[index])[count:]]
             return
-        count -= len(view)
+        count -= size
     views.clear()

@@ -65,7 +65,7 @@ class Receiving:
         self._incoming: Arrival | None = None
         self._request: Request | None = None
         self._settled = self._last_cost = 0
-        self._attended = self._asked = 0.0  # when the caller was last here, and when the sender began to wait
+        self._attended = self._asked = 0.0  # when the caller was last here, and when the sender last asked
         self._broken = False  # nothing more can be read from the lane
         self._ending: TransportError | None = None  # the control connection's last word
         self._error: TransportError | None = None  # the same, once the lane has been emptied
@@ -172,8 +172,10 @@ class Receiving:
         if problem := request.mismatch(arrival.form):
             raise ValueError(f"{problem}; nothing was written, and the message is still next")
         if arrival.cost <= _SMALL_COPY and request.on_host and self._device.type == "cpu":
-            return arrival.copy_to(request.into)
-        return await caller.call(self._engine, lambda: in_thread(lambda: arrival.copy_to(request.into)))
+            return arrival.copy_to(request.into, request.dense)
+        return await caller.call(
+            self._engine, lambda: in_thread(lambda: arrival.copy_to(request.into, request.dense))
+        )
 
     def settle(self, count: int) -> None:
         """On the engine: tell the sender how many of its messages need no longer be kept."""
@@ -215,10 +217,10 @@ class Receiving:
 
     def _begin(self, begin: protocol.Begin) -> Arrival:
         form = self._forms.learn(begin)
-        if form.nbytes > (
-            limit := min(self._max_bytes, self._inline_bytes) if begin.inline else self._max_bytes
-        ):
-            raise ProtocolError(f"its message of {form.nbytes} bytes is past the limit of {limit}")
+        if form.nbytes > self._max_bytes:
+            raise ProtocolError(f"its message of {form.nbytes} bytes is past the limit of {self._max_bytes}")
+        if begin.inline and not lane.fits(form, self._inline_bytes):
+            raise ProtocolError(f"it sent {form.nbytes} bytes on a lane for messages of {self._inline_bytes}")
         self._window.begin(form.cost(begin.meta))
         meta, request = msgpack.from_peer(protocol.metas, begin.meta), self._request
         if self._arrivals or not request or not request.into or request.ready or request.mismatch(form):
@@ -299,9 +301,7 @@ class Receiving:
         try:
             while isinstance(want := await self.link.control.receive(protocol.from_sender), protocol.Want):
                 with self._lock:
-                    if self._window.arrived >= self._window.wanted.count:
-                        self._asked = time.monotonic()
-                    self._window.wanted = want
+                    self._window.wanted, self._asked = want, time.monotonic()
                     self._grant()
                 self._changed.notify()
             self._ending = self._ending or EndOfStream(f"{self.peer} has closed the channel")

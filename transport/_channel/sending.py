@@ -121,7 +121,7 @@ class Sending:
             message.views = []
         elif addresses is None and not all(tensor.is_cpu for tensor in bundle.values):
             message.ready = Ready(bundle.values)
-        elif form.nbytes <= self._inline_bytes:
+        elif lane.fits(form, self._inline_bytes):
             if addresses is None:
                 message.tensors = list(bundle.host_copy().values())
                 addresses = [tensor.data_ptr() for tensor in message.tensors]

@@ -21,6 +21,7 @@ CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20
 _MADV_POPULATE_READ, _POPULATED_AT_ONCE = 22, 8 << 20
 _Anywhere = ctypes.c_char * (1 << 46)  # one array type for every size: making a type costs microseconds
+_ADDRESS_SPACE = memoryview((ctypes.c_char * (1 << 62)).from_address(0)).cast("B")  # slicing it is quick
 _COPY = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 _libc = ctypes.CDLL(None)
 _memmove_holding_gil = ctypes.PYFUNCTYPE(*_COPY)(("memmove", _libc))
@@ -113,7 +114,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> tor
 
 def host_view(address: int, nbytes: int) -> memoryview:
     """The caller keeps the memory alive."""
-    return memoryview(_Anywhere.from_address(address)).cast("B")[:nbytes]
+    return _ADDRESS_SPACE[address : address + nbytes]
 
 
 def move(destination: int, source: int, nbytes: int) -> None:

@@ -47,25 +47,29 @@ class Ring(Pipe):
         self._unreturned = 0
 
     def write(self, views: Sequence[Bytes]) -> int:
-        most, moved = self._most(STEP), 0
+        memory, at = self._memory, self._at
+        stop = at + self._most(STEP)
         for view in views:
-            size = min(len(view), most - moved)
-            self._memory[self._at + moved : self._at + moved + size] = view[:size]
-            if (moved := moved + size) == most:
+            if (end := at + len(view)) >= stop:
+                memory[at:stop], at = view[: stop - at], stop
                 break
-        if moved:
+            memory[at:end], at = view, end
+        if moved := at - self._at:
             self._advance(moved)
             os.eventfd_write(self._ours, moved)
         return moved
 
     def read_into(self, views: Sequence[memoryview]) -> int:
-        data, moved = self.read(sum(map(len, views))), 0
+        self._give_back()
+        memory, at = self._memory, self._at
+        stop = at + self._most(1)
         for view in views:
-            if moved == len(data):
+            if (end := at + len(view)) >= stop:
+                view[: stop - at], at = memory[at:stop], stop
                 break
-            size = min(len(view), len(data) - moved)
-            view[:size] = data[moved : moved + size]
-            moved += size
+            view[:], at = memory[at:end], end
+        self._advance(moved := at - self._at)
+        self._unreturned += moved
         self._give_back()
         return moved
 
@@ -86,10 +90,8 @@ class Ring(Pipe):
     def _most(self, wanted: int) -> int:
         """How many bytes the next copy may take. The peer's count is read if fewer than `wanted` are known of."""
         if self._usable < wanted:
-            try:
+            with contextlib.suppress(BlockingIOError):
                 self._usable += os.eventfd_read(self._theirs)
-            except BlockingIOError:
-                return min(self._usable, _SIZE - self._at)
             if self._usable > _SIZE:
                 raise ProtocolError("it counts more bytes than the ring holds")
         return min(self._usable, _SIZE - self._at, STEP)

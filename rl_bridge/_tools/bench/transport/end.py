@@ -84,8 +84,6 @@ class End:
         """The memory that is read, which changes before every round."""
         self.leads = sending
         """Whether this end starts a transfer, which the other is waiting for by then."""
-        self.settle: Move | None = None
-        """What a sender does after its last message, if its calls may return before their bytes leave."""
 
     def swap(self, data: bytes = b"") -> bytes:
         """Exchange bytes with the other end, while a method opens."""
@@ -148,7 +146,5 @@ async def _timed(end: End, move: Move, order: Order) -> Span:
     start = time.monotonic()
     for _ in range(order.messages):
         await move()
-    if end.settle:
-        await end.settle()
     end.synchronize()
     return Span(start if end.leads else 0.0, time.monotonic())

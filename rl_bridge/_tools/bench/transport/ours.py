@@ -33,7 +33,6 @@ async def channel(end: End) -> AsyncIterator[Prepare]:
             if end.sending:
                 opening = transport.connect(end.swap().decode(), backend=backend, device=end.device)
                 sender = await stack.enter_async_context(opening)
-                end.settle = sender.flush
             else:
                 listener = await stack.enter_async_context(transport.listen(device=end.device))
                 end.swap(listener.address.encode())

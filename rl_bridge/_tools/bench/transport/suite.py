@@ -9,13 +9,14 @@ from rich.table import Table
 
 from ...procs import Supervisor
 from ..report import Machine, Row, machine
-from . import ours, torch_peers, ucx_peers
+from . import ours, rollouts, torch_peers, ucx_peers
 from .end import Load, Method
-from .measure import Series, measure
+from .measure import Point, Series, measure
+from .rollouts import FanIn
 
 KIB, MIB = 1 << 10, 1 << 20
 SWEEP = [Load(1, 4 * KIB << 2 * step) for step in range(10)]  # 4 KiB to 1 GiB
-LARGE, MANY = Load(1, 256 * MIB), Load(10_000, 4 * KIB)
+SMALL, LARGE, MANY = SWEEP[0], Load(1, 256 * MIB), Load(10_000, 4 * KIB)
 # A cuda_ipc message is copied into the exported ring, and out of it.
 _CUDA_IPC_COPIES = 2
 
@@ -50,17 +51,21 @@ ENTRIES = [
     Entry("torch_nccl", torch_peers.send_recv, {"two_gpus": ""}, "cuda"),
     Entry("device_copy", torch_peers.local_copy, device="cuda"),
 ]
-# Ours, the peer, the load, and the least ratio of their rates.
+# Ours, the peer, the loads, and the least ratio of their rates. Of several loads, the worst is reported.
 _TARGETS = [
-    ("shm", "gloo", LARGE, 2.5),
-    ("shm", "nixl", LARGE, 1.0),
-    ("tcp", "gloo", LARGE, 1.1),
-    ("ucx", "ucxx", LARGE, 0.85),
-    ("shm", "gloo", MANY, 3.0),
-    ("tcp", "gloo", MANY, 3.0),
-    ("nccl", "torch_nccl", LARGE, 0.9),
-    ("cuda_ipc", "device_copy", LARGE, 0.8 / _CUDA_IPC_COPIES),
+    ("shm", "gloo", [SMALL], 5.0),
+    ("tcp", "gloo", [SMALL], 5.0),
+    ("tcp", "gloo", SWEEP, 1.0),
+    ("shm", "nixl", [load for load in SWEEP if load.size >= 4 * MIB], 1.0),
+    ("shm", "memcpy", [LARGE], 0.75),
+    ("shm", "nixl", [MANY], 1.0),
+    ("tcp", "gloo", [MANY], 3.0),
+    ("ucx", "ucxx", [LARGE], 0.85),
+    ("nccl", "torch_nccl", [LARGE], 0.9),
+    ("cuda_ipc", "device_copy", [LARGE], 0.8 / _CUDA_IPC_COPIES),
 ]
+_LATENCY_TARGETS = [("shm", "gloo", SMALL, 2.0), ("tcp", "gloo", SMALL, 2.0)]
+_ROLLOUT_TARGET = 5.0
 _IDLE_PERCENT = 2.0
 
 
@@ -69,12 +74,14 @@ class Report(msgspec.Struct):
     rounds: int
     rows: list[Row]
     series: list[Series]
+    rollouts: list[FanIn]
 
 
 def run(
     supervisor: Supervisor,
     entries: Sequence[Entry],
     loads: Sequence[Load],
+    rollout_methods: Sequence[str],
     *,
     rounds: int,
     progress: Callable[[str], None],
@@ -97,21 +104,58 @@ def run(
                 idle=entry.is_ours,
             )
         )
-    return Report(machine(), rounds, list(rows(series)), series)
+    fan_ins = []
+    for name in rollout_methods:
+        progress(name)
+        fan_ins.append(rollouts.METHODS[name](supervisor, rounds))
+    return Report(machine(), rounds, [*rows(series), *rollout_rows(fan_ins)], series, fan_ins)
+
+
+def rollout_rows(fan_ins: Sequence[FanIn]) -> Iterator[Row]:
+    title = f"rollouts of 3 x 8 KiB, {rollouts.SENDERS} senders"
+    match fan_ins:
+        case [mine, theirs] if theirs.rates:
+            detail = f"{mine.rate:,.0f} against {theirs.rate:,.0f} items a second"
+            yield Row(
+                f"inbox against ray_queue, {title}",
+                mine.rate / theirs.rate,
+                "times",
+                detail,
+                target=_ROLLOUT_TARGET,
+            )
+        case _:
+            yield from (Row(f"{one.name}, {title}", one.rate, "items/s", "") for one in fan_ins if one.rates)
 
 
 def rows(series: Sequence[Series]) -> Iterator[Row]:
-    """A target is judged only where both of its methods ran that load."""
+    """A target is judged only on the loads that both of its methods ran."""
     by_name = {one.name: one for one in series}
-    for name, peer, load, target in _TARGETS:
-        if name not in by_name or peer not in by_name:
+
+    def points(name: str, peer: str, loads: Sequence[Load]) -> list[tuple[Point, Point]]:
+        pairs = [(by_name[name].at(load), by_name[peer].at(load)) for load in loads]
+        return [(mine, theirs) for mine, theirs in pairs if mine and theirs]
+
+    for name, peer, load, target in _LATENCY_TARGETS:
+        for mine, theirs in points(name, peer, [load]) if {name, peer} <= by_name.keys() else ():
+            detail = f"{mine.latency * 1e6:.0f} against {theirs.latency * 1e6:.0f} µs"
+            title = f"{name} against {peer}, latency of {label(load)}"
+            yield Row(title, mine.latency / theirs.latency, "times", detail, "at most", target)
+    for name, peer, loads, target in _TARGETS:
+        if not {name, peer} <= by_name.keys():
             continue
-        title, pair = f"{name} against {peer}, {label(load)}", (by_name[name], by_name[peer])
-        mine, theirs = (one.at(load) for one in pair)
-        if mine and theirs:
-            detail = f"{mine.rate / 1e9:.3g} against {theirs.rate / 1e9:.3g} GB/s"
-            yield Row(title, mine.rate / theirs.rate, "times", detail, target=target)
-        elif absent := [one.name for one in pair if one.absent]:
+        if ran := points(name, peer, loads):
+            mine, theirs = min(ran, key=lambda pair: pair[0].rate / pair[1].rate)
+            sizes = (
+                label(mine.load)
+                if len(ran) == 1
+                else f"the worst of {len(ran)} sizes from {label(ran[0][0].load)}"
+            )
+            detail = f"{mine.rate / 1e9:.3g} against {theirs.rate / 1e9:.3g} GB/s at {label(mine.load)}"
+            yield Row(
+                f"{name} against {peer}, {sizes}", mine.rate / theirs.rate, "times", detail, target=target
+            )
+        elif absent := [one for one in (name, peer) if by_name[one].absent]:
+            title = f"{name} against {peer}, {'from ' * (len(loads) > 1)}{label(loads[0])}"
             yield Row(title, None, "times", f"{absent[0]} was skipped; the target is {target:g}x")
     for one in series:
         if one.idle_share is not None:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from transport import BackendUnavailable
+from transport.backends._nixl import library as nixl_library
 from transport.backends._ucx import library
 from transport.backends._ucx.listener import Listener
 
@@ -80,7 +81,10 @@ _NIXL_REMEDY = "pip install --no-deps nixl nixl-cu13  # or nixl-cu12, as your to
 async def nixl(end: End) -> AsyncIterator[Prepare]:
     """A one-sided READ of registered memory, with its descriptors and its request made once."""
     _tune_nixl()
-    api = _load("nixl", _NIXL_REMEDY)
+    try:
+        api = _load(nixl_library.package().name, _NIXL_REMEDY)
+    except BackendUnavailable as error:
+        raise Absent(str(error)) from None
     config = api.nixl_agent_config(enable_prog_thread=False, backends=[])
     agent = api.nixl_agent("sender" if end.sending else "receiver", config)
     agent.create_backend("UCX", dict(_NIXL_OPTIONS))
