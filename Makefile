@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test lint test-gpu test-rdma test-vllm chaos simulate
+.PHONY: demo test lint test-gpu test-rdma test-engines test-vllm test-vllm-oldest test-sglang chaos simulate
 
 demo: .venv/demo-ready
 	$(BIN)/rl-bridge demo $(ARGS)
@@ -33,8 +33,10 @@ test-rdma: .venv/test-ready $(VERBS_UCX)/lib/libucp.so
 $(VERBS_UCX)/lib/libucp.so:
 	$(CONDA) create --yes --quiet --prefix $(abspath $(VERBS_UCX)) --channel conda-forge ucx=1.22
 
-test-vllm: .venv-vllm/ready
-	.venv-vllm/bin/pytest tests/engines/vllm --timeout 600 -q $(ARGS)
+test-engines: test-vllm test-vllm-oldest test-sglang
+
+test-vllm test-vllm-oldest test-sglang: test-%: .venv-%/ready
+	tests/engines/run.sh .venv-$*/bin/pytest tests/engines --timeout 900 -q $(ARGS)
 
 chaos: .venv/test-ready
 	.ci/install-etcd
@@ -54,9 +56,8 @@ $(BIN)/pip:
 	$(INSTALL) --editable ".[test]"
 	touch $@
 
-# vLLM brings its own torch, so it cannot share .venv or constraints.txt.
-.venv-vllm/ready: pyproject.toml
-	$(PYTHON) -m venv .venv-vllm
-	.venv-vllm/bin/pip install --quiet --disable-pip-version-check --editable . \
-		vllm==0.35.0 hypothesis pytest pytest-timeout
+# An engine brings its own torch, so it cannot share .venv or constraints.txt.
+.venv-vllm/ready .venv-vllm-oldest/ready .venv-sglang/ready: .venv-%/ready: pyproject.toml tests/engines/install.py
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python tests/engines/install.py $*
 	touch $@

@@ -1,16 +1,16 @@
-"""The vLLM weight-transfer backend named `rl_bridge`, and its trainer side. See docs/vllm.md."""
+"""Weight sync into vLLM. See docs/engines.md."""
 
 import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ._replicas import Replicas
+    from ._replicas import PushFailed, Replicas
     from ._trainer import TrainerInfo
 
-__all__ = ["Replicas", "TrainerInfo"]
+__all__ = ["PushFailed", "Replicas", "TrainerInfo"]
 
 # Loaded on first use: every vLLM process imports this package, and `Replicas` needs no vLLM.
-_HOMES = {"Replicas": "._replicas", "TrainerInfo": "._trainer"}
+_HOMES = {"PushFailed": "._replicas", "Replicas": "._replicas", "TrainerInfo": "._trainer"}
 
 if not TYPE_CHECKING:
 

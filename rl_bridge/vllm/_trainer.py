@@ -5,12 +5,12 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
+from vllm.distributed.weight_transfer.base import TrainerInitInfo, TrainerWeightTransferEngine
 
 from resilience._layout import Shard
 
 from .._publisher import Report
 from ..blocking import Publisher
-from ._api import TrainerInitInfo, TrainerWeightTransferEngine
 from ._plugin import BACKEND, register
 from ._replicas import Replicas
 
@@ -54,15 +54,10 @@ class BridgeTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
         return cls(init_info, client, source)
 
     def send_weights(self) -> Report | None:
-        """Versions count from 1. Rank 0 gets the report, and an error if no server has taken the version."""
+        """Versions count from 1. Rank 0 pushes, and gets the report."""
         self._version += 1
         update = self._publisher.publish(self._shards(), self._version, timeout=self._timeout)
-        if not self.is_sender:
-            return None
-        report = self._replicas.push(update, timeout=self._timeout)
-        if not report.delivered:
-            raise RuntimeError(f"no vLLM server has taken version {report.version}: {report.dropped}")
-        return report
+        return self._replicas.push(update, timeout=self._timeout) if self.is_sender else None
 
     def shutdown(self) -> None:
         self._publisher.__exit__(None, None, None)

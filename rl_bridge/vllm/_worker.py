@@ -1,148 +1,138 @@
-"""The backend inside each vLLM worker.
-
-Failures are kept for `status`, not raised: when one worker raises, vLLM's executor leaves the answers of
-the others unread, and takes them for the answers to its next call.
-"""
+"""How a vLLM worker reloads its models. What a version of vLLM lacks is found out here, not from its number."""
 
 import contextlib
-from collections.abc import Iterator
+import fnmatch
+import inspect
+from collections.abc import Collection, Iterator
 from typing import Any
 
-import msgspec
 import torch
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader import reload
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+from vllm.model_executor.model_loader.reload.meta import restore_layer_on_meta, to_meta_tensor
+from vllm.v1.worker import gpu_worker
 
-from resilience import Dropped, RunFinished
-from resilience._membership import Stamp
-
-from ..blocking import Staged, Subscriber
-from ._api import WeightTransferEngine, WorkerBase, finish_reload, log, start_reload
-from ._destinations import Destinations
-from ._messages import STATUS_METHOD, Setup, Status, Wanted
+from .._engines import Engine, Model
+from ._plugin import Attachment
 
 
-class BridgeWorkerEngine(WeightTransferEngine):  # type: ignore[misc]
-    init_info_cls, update_info_cls = Setup, Wanted
-    supports_draft_weight_update = False
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._setup: Setup | None = None
-        self._destinations: Destinations | None = None
-        self._subscriber: Subscriber | None = None
-        self._staged: Staged | None = None
-        self._applied: Stamp | None = None
-        self._error: str | None = None
-        self._updating = self._reloading = False
-        # None of the backend's own calls has a result. This is what --worker-extension-cls would do.
-        setattr(WorkerBase, STATUS_METHOD, _status)
-
-    def parse_init_info(self, init_dict: dict[str, Any]) -> Setup:
-        return msgspec.convert(init_dict, Setup)
-
-    def parse_update_info(self, update_dict: dict[str, Any]) -> Wanted:
-        return msgspec.convert(update_dict, Wanted)
-
-    def init_transfer_engine(self, init_info: Setup) -> None:
-        """Joining waits for the first update, since vLLM makes a load plan only during one."""
-        self.shutdown()
-        self._setup = init_info
-
-    def status(self, stamp: Stamp) -> Status:
-        """Keep fetching towards `stamp` in the background. It does not wait, so decoding goes on."""
-        if self._subscriber and not self._updating:
-            with self._keeping_errors(), contextlib.suppress(RunFinished):  # news of an earlier run
-                if self._staged and _stamp(self._staged) < stamp:
-                    self._staged.discard()
-                    self._staged = None
-                self._staged = self._staged or self._subscriber.poll()
-        return Status(
-            setup=self._setup.digest if self._setup else None,
-            joined=self._subscriber is not None,
-            updating=self._updating,
-            staged=self._staged is not None and _stamp(self._staged) >= stamp,
-            applied=self._applied,
-            error=self._error,
-            bytes_fetched=self._subscriber.statistics().bytes_fetched if self._subscriber else 0,
+class VllmModel(Model):
+    def __init__(self, module: Any, config: Any, host: Any) -> None:
+        self.module, self._config, self._host, self._device = module, config, host, host.device
+        self.in_place = hasattr(reload, "direct") and reload.direct.reloads_directly(module)
+        self.ties_head = any(
+            getattr(part, "tie_word_embeddings", False) for part in (config.hf_config, config.hf_text_config)
         )
-
-    def start_weight_update(self) -> None:
-        self._updating, self._error = True, None
-
-    def receive_weights(self, update_info: Wanted) -> None:
-        with self._keeping_errors(), torch.no_grad():
-            subscriber = self._subscriber or self._join()
-            if self._applied and self._applied >= update_info.stamp:
-                return
-            staged, self._staged = self._staged, None
-            while staged is None or _stamp(staged) < update_info.stamp:
-                staged = subscriber.fetch(timeout=update_info.timeout)
-            self._start_reload()
-            staged.apply()
-            self._applied = _stamp(staged)
-
-    def finish_weight_update(self) -> None:
-        self._updating = False
-        if self._error:  # vLLM must not take the weights for whole
-            raise RuntimeError(f"the update has failed: {self._error}")
-
-    def shutdown(self) -> None:
-        subscriber = self._subscriber
-        self._setup = self._destinations = self._subscriber = self._staged = self._applied = self._error = (
-            None
-        )
-        if subscriber:
-            subscriber.__exit__(None, None, None)
-
-    def _join(self) -> Subscriber:
-        if (setup := self._setup) is None:
-            raise RuntimeError("init_weight_transfer_engine must come before an update")
-        self._start_reload()
-        self._destinations = Destinations(self.model, setup.tensors)
-        parallel = self.parallel_config
-        # vLLM has given the GPU's spare memory to its KV cache.
-        options: dict[str, Any] = {"staging_device": "cpu"} | setup.options
-        subscriber: Subscriber = Subscriber(
-            setup.url,
-            self._destinations.shards,
-            group=f"{setup.group}#{index}" if (index := parallel.data_parallel_index) else setup.group,
-            rank=parallel.rank,
-            world_size=parallel.world_size,
-            on_apply=self._finish_reload,
-            serve=False,  # vLLM repacks the weights after loading, and unmaps them when it sleeps
-            **options,
-        )
-        self._subscriber = subscriber.__enter__()
-        return subscriber
-
-    def _start_reload(self) -> None:
-        if not self._reloading:
-            self._applied = None
-            start_reload(self.model)
-            self._reloading = True
-
-    def _finish_reload(self, version: int) -> None:
-        """Inside `apply`, so that the trainer hears of a version only once the model can run on it."""
-        self._reloading = False
-        if self._destinations:
-            self._destinations.complete()
-        finish_reload(self.model, self.model_config, self.device)
+        self.shares_checkpoint = config.model == host.vllm_config.model_config.model
 
     @contextlib.contextmanager
-    def _keeping_errors(self) -> Iterator[None]:
-        self._error = None
-        try:
+    def tracing(self) -> Iterator[None]:
+        """vLLM keeps a meta tensor for every parameter as it was made, with its loader."""
+        stand_ins: dict[torch.Tensor, torch.Tensor] = {}
+        for layer in self.module.modules():
+            live = dict(layer._parameters)
+            restore_layer_on_meta(layer, get_layerwise_info(layer))
+            for name, recorded in list(layer._parameters.items()):
+                if recorded is not None and recorded.is_meta:
+                    blank = to_meta_tensor(recorded)
+                    if hasattr(blank, "weight_loader"):  # online quantisation defers the real one
+                        blank.weight_loader = inspect.unwrap(blank.weight_loader, stop=_is_immediate)
+                    layer._parameters[name] = stand_ins.setdefault(live.get(name, blank), blank)  # keeps ties
+        with set_current_vllm_config(self._host.vllm_config):
             yield
-        except Exception as error:
-            log.exception("The weight sync has failed")
-            if isinstance(error, Dropped):
-                self.shutdown()  # so that it is set up afresh
-            self._error = f"{type(error).__name__}: {error}"
+
+    def begin(self) -> None:
+        if self._device.type == "cpu":  # there, vLLM packs experts only while it builds their kernel
+            for layer in self.module.modules():
+                if getattr(method := getattr(layer, "quant_method", None), "moe_kernel", None):
+                    method.moe_kernel = None  # type: ignore[union-attr]
+        if self.in_place:
+            reload.start_reload(self.module)
+
+    def finish(self, weights: list[tuple[str, torch.Tensor]], settled: Collection[str]) -> None:
+        if self.in_place:
+            for name in settled:
+                reload.direct.mark_loaded(self.module, name)
+            if weights:
+                self.module.load_weights(iter(weights))
+            reload.finish_reload(self.module, self._config, self._device)
+            return
+        with torch.device(self._device):
+            getattr(reload, "start_reload", reload.initialize_layerwise_reload)(self.module)
+            try:
+                self.module.load_weights(iter(weights))
+            finally:  # or its layers stay on the meta device
+                if hasattr(reload, "finish_reload"):
+                    reload.finish_reload(self.module, self._config, self._device)
+                else:
+                    reload.finalize_layerwise_reload(self.module, self._config)
 
 
-def _stamp(staged: Staged) -> Stamp:
-    """Version numbers compare only within a run."""
-    return staged._inner._offer.stamp or Stamp(0, 0)
+def _is_immediate(loader: Any) -> bool:
+    return getattr(loader, "__name__", "") != "online_process_loader"
 
 
-def _status(worker: Any, run: str, version: str) -> Any:
-    return msgspec.to_builtins(worker.weight_transfer_engine.status(Stamp(int(run), int(version))))
+class VllmEngine(Engine):
+    def __init__(self, attachment: Attachment) -> None:
+        self._attachment, self._host = attachment, attachment.host
+        self._config = self._host.vllm_config
+
+    def models(self) -> list[Model]:
+        host, config = self._host, self._config
+        for flag in "enable_eplb", "enable_elastic_ep":
+            if getattr(config.parallel_config, flag, False):
+                raise RuntimeError(
+                    f"{flag} moves experts between workers, so a push cannot be planned; turn it off"
+                )
+        models: list[Model] = [VllmModel(host.get_model(), config.model_config, host)]
+        if (draft := self._draft()) is not None:
+            for flag in "draft_lm_head_quantization", "prefill_context_kv_only":
+                if getattr(config.speculative_config, flag, None):
+                    raise RuntimeError(
+                        f"{flag} replaces the draft's weights, so a push cannot be planned; turn it off"
+                    )
+            models.append(VllmModel(draft, config.speculative_config.draft_model_config, host))
+        for model in models:
+            for layer in model.module.modules():
+                if hasattr(layer, "validate_weight_reload"):
+                    layer.validate_weight_reload()
+        return models
+
+    def asleep(self) -> frozenset[str]:
+        return self._attachment.asleep
+
+    def lost(self, parameter: str) -> bool:
+        preserved = getattr(self._config.model_config, "sleep_preserve_parameter_names", ())
+        return self._config.load_config.load_format == "dummy" or (
+            self._attachment.discarded and not any(fnmatch.fnmatchcase(parameter, p) for p in preserved)
+        )
+
+    def details(self) -> dict[str, Any]:
+        parallel = self._config.parallel_config
+        # Such a front end reaches only some of the deployment's engines, and is a server of its own.
+        partial = parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb
+        return {"partial": bool(partial)}
+
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        host, runner = self._host, self._host.model_runner
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(set_current_vllm_config(self._config))
+            if host.device.type != "cpu":  # an `LLM` in the trainer's process is called on a thread of ours
+                stack.enter_context(torch.accelerator.device_index(host.device.index))
+                stack.callback(torch.accelerator.synchronize)
+            if cache := getattr(runner, "extensible_kv_cache", None):  # it leaves no room for a layer
+                room = {"reclaimable": host._kv_cache_reclaimable, "fail_if_short": False}
+                stack.enter_context(
+                    gpu_worker.kv_cache_lent_for_weight_update(cache, host.get_model(), **room)
+                )
+            yield
+            for name in "on_target_weights_replaced", "reset_encoder_cache":
+                if hasattr(runner, name):
+                    getattr(runner, name)()
+
+    def _draft(self) -> Any:
+        if hasattr(self._host, "get_draft_model"):
+            return self._host.get_draft_model()
+        return getattr(getattr(self._host.model_runner, "drafter", None), "model", None)

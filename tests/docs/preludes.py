@@ -5,7 +5,6 @@ An entry is keyed by the page, and by some text that exactly one of its samples 
 
 import asyncio
 import os
-import socket
 import sys
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
@@ -20,11 +19,12 @@ import transport
 from rl_bridge.blocking import Coordinator, Publisher, Subscriber
 from tests.etcd import Etcd, free_ports
 from tests.procs import until
+from tests.rl_bridge import toy_engine
 
 from . import pages
 
 NOT_RUN = {
-    ("vllm.md", "WeightTransferTrainerFactory"): "needs vLLM; tests/engines/vllm covers that interface",
+    ("engines.md", "WeightTransferTrainerFactory"): "needs vLLM; tests/engines covers that interface",
 }
 PRELUDES = {}
 
@@ -233,14 +233,14 @@ def _(scene):
     scene.afterwards(lambda: scene.names.pop("print"))
 
 
-@prelude("vllm.md", "replicas.push(update)")
+@prelude("engines.md", "replicas.push(update)")
 def _(scene):
-    """There is no vLLM here, so the server is a port that refuses."""
-    closed = scene.enter(socket.socket())
-    closed.bind(("127.0.0.1", 0))
-    scene.replace("127.0.0.1:8000", address := f"127.0.0.1:{closed.getsockname()[1]}")
-    scene.give(publisher=scene.enter(Publisher(scene.job())), model=_linear())
-    scene.afterwards(lambda: list(scene.names["report"].dropped) == [f"http://{address}"])
+    """There is no vLLM here, so the server is a stand-in."""
+    url, weights = scene.job(), toy_engine.checkpoint(1)
+    server = scene.enter(toy_engine.ToyServer())
+    scene.replace("http://127.0.0.1:8000", server.url)
+    scene.give(publisher=scene.enter(Publisher(url)), model=weights)
+    scene.afterwards(lambda: server.holds(weights))
 
 
 @prelude("contributing.md", "class Pigeon")

@@ -1,4 +1,4 @@
-"""What all the trainer ranks publish between them, from which vLLM makes its load plan."""
+"""What all the trainer ranks publish between them, which an engine's workers plan for."""
 
 import anyio
 
@@ -8,28 +8,28 @@ from resilience._transfer import ReadClients
 from transport import PeerLost
 
 from .._publisher import Publishing, Ticket
-from ._messages import Published
+from .messages import Listed
 
 
 class Catalog:
-    """Runs on the engine. It reads the ranks' layouts, since a pipeline stage has only some of the names."""
+    """Runs on the I/O thread. It reads the ranks' layouts, since a pipeline stage has only some of the names."""
 
     def __init__(self) -> None:
         self._digests: set[bytes] = set()
-        self._tensors: list[Published] = []
+        self._tensors: tuple[Listed, ...] = ()
 
-    async def of(self, core: Publishing, ticket: Ticket) -> tuple[Stamp, list[Published]]:
+    async def of(self, core: Publishing, ticket: Ticket) -> tuple[Stamp, tuple[Listed, ...]]:
         head = await _complete(core, ticket)
         holders = {holding.digest: holding.member for holding in head.holdings}
         if holders.keys() != self._digests:
-            found: dict[str, Published] = {}
+            found: dict[str, Listed] = {}
             for digest, member in holders.items():
                 layout = core.layout(digest) or await _describe(core, member, digest)
                 for name in layout.entries:
-                    # A tied tensor has one name, as in a checkpoint: some of vLLM's loaders refuse the other.
-                    if name not in found and (entry := layout.entries[name]).alias_of is None:
-                        found[name] = Published(name, entry.dtype, entry.shape)
-            self._digests, self._tensors = set(holders), list(found.values())
+                    if name not in found:
+                        entry = layout.entries[name]
+                        found[name] = Listed(name, entry.dtype, entry.shape, entry.alias_of is not None)
+            self._digests, self._tensors = set(holders), tuple(found.values())
         return Stamp(head.stamp.run, ticket.delivery.version), self._tensors
 
 
