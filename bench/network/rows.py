@@ -67,7 +67,7 @@ def steps(runs: Runs) -> Iterator[Row]:
     (ours,) = runs.of({"AdamW steps": DELTA_AUTO}, change=replay, rounds=rounds)
     changed = f"; {statistics.fmean(replay.shares[-rounds:]):.2%} changed"
     yield _fewer("AdamW steps: fewer bytes than dense", ours, runs.dense_to_one(), 200, changed)
-    yield _faster("AdamW steps: speed-up over dense", ours, runs.dense_to_one(), 10)
+    yield _faster("AdamW steps: speed-up over dense", ours, runs.dense_to_one(), 20)
 
 
 def resharded(runs: Runs) -> Iterator[Row]:

@@ -10,7 +10,7 @@ import anyio
 
 MIB = 1 << 20
 BATCH_SECONDS = 0.02  # each relay adds about this much delay
-STRETCH = 8  # how many times longer batches and calls are where threads wait for the GIL
+STRETCH = 8  # how many times longer batches are where nobody relays them, or threads wait for the GIL
 LONG_ROUTE = 64 * MIB  # a shorter one takes few calls anyway
 _TICK = 0.05
 
@@ -20,13 +20,13 @@ class BatchSize:
 
     def __init__(self, *, fast: bool) -> None:
         self.nbytes = 256 * MIB if fast else 4 * MIB
-        self._settled = False
+        self.settled = False
         self._rate = 0.0
 
     def timed(self, nbytes: int, seconds: float, *, whole: bool) -> None:
         """Parts of a read count only until a `whole` one has, and only once socket buffers are full."""
-        self._settled |= whole
-        if nbytes >= MIB if whole else nbytes >= 32 * MIB and not self._settled:
+        self.settled |= whole
+        if nbytes >= MIB if whole else nbytes >= 32 * MIB and not self.settled:
             # A decaying maximum, so that one slow read barely lowers the estimate.
             self._rate = max(nbytes / seconds, 0.8 * self._rate)
             ideal = min(max(self._rate * BATCH_SECONDS, MIB), 1024 * MIB)

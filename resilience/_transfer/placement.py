@@ -4,6 +4,7 @@ import contextlib
 import logging
 import mmap
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,8 +15,33 @@ from transport._runtime import CPU, Buffer, fault_point
 from transport._runtime.cuda import streams
 
 log = logging.getLogger("rl_bridge")
-_allocating = threading.Lock()
 _SPARE = 512 << 20  # bytes of a GPU that are left for the backends' slots and for fragmentation
+
+
+class _HostMemory:
+    """The system grants memory that it lacks, and kills the process when the pages are touched."""
+
+    def __init__(self) -> None:
+        self._promised = 0  # to threads that are still touching their pages
+        self._changed = threading.Condition()
+
+    @contextlib.contextmanager
+    def promise(self, nbytes: int) -> Iterator[None]:
+        with self._changed:
+            while nbytes + self._promised > (free := free_memory(CPU) or 0):
+                if not self._promised:
+                    raise MemoryError(f"{max(free, 0) >> 20} MiB are free")
+                self._changed.wait()
+            self._promised += nbytes
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._promised -= nbytes
+                self._changed.notify_all()
+
+
+_host = _HostMemory()
 
 
 @dataclass(frozen=True)
@@ -44,13 +70,11 @@ class Place:
         """One route's part of the `total` that this rank stages. Raises MemoryError."""
         fault_point("staging.allocating")
         try:
-            with _allocating:
-                # The system grants memory that it lacks, and kills the process when the pages are touched.
-                if self.device.type == "cpu" and nbytes > (free := free_memory(self.device) or nbytes):
-                    raise MemoryError(f"{free >> 20} MiB are free")
+            if self.device.type != "cpu":
+                return Buffer(nbytes, self.device)
+            with _host.promise(nbytes):
                 buffer = Buffer(nbytes, self.device, pinned=self.pinned)
-                if self.device.type == "cpu":
-                    buffer.tensor.numpy()[:: mmap.PAGESIZE] = 0  # so that the next check counts them
+                buffer.tensor.numpy()[:: mmap.PAGESIZE] = 0
         except (MemoryError, RuntimeError, OSError) as error:
             elsewhere = "" if self.device.type == "cpu" else 'staging_device="cpu" or '
             raise MemoryError(

@@ -90,12 +90,22 @@ class Route:
 
 
 def _ordered(uses: list[Use], layout: Layout) -> list[Use]:
-    """In the holder's order, so that neighbours merge. Odd sizes go last, so that no piece needs padding."""
+    """In the holder's order, so that neighbours merge. Odd sizes go last, so that no piece needs padding.
+
+    Strided pieces go apart from the others, which can then be sent without being packed.
+    """
     positions = layout.entries.names.positions
 
     def key(use: Use) -> tuple[object, ...]:
         piece, entry = use.piece, layout.entries[use.piece.name]
         bits = piece.box.numel * entry.itemsize | 16
-        return -(bits & -bits), positions[entry.alias_of or entry.name], piece.shard, piece.box.offset
+        strided = piece.box.shape[1:] != entry.boxes[piece.shard].shape[1:]
+        return (
+            -(bits & -bits),
+            strided,
+            positions[entry.alias_of or entry.name],
+            piece.shard,
+            piece.box.offset,
+        )
 
     return sorted(uses, key=key)

@@ -234,8 +234,10 @@ class ReadServer:
         busy = wanted.nbytes >= LONG_ROUTE and not read.window and (read.busy or gil_is_busy())
         for at, stop in only:
             while at < stop:
+                # Batches are short only so that relays can pass them on soon, or deltas be patched meanwhile.
+                long = busy or (self._batch.settled and not (basis or read.intake or self._has_twin(wanted)))
                 size = max(self._batch.nbytes, _DELTA_BATCH if basis else 0)
-                size, grain = (size * STRETCH, min(size, MOST_GRAIN)) if busy else (size, 0)
+                size, grain = size * (STRETCH if long else 1), min(size, MOST_GRAIN) if busy else 0
                 end = min(stop, max(at + 1, wanted.reach(at, min(size, read.window or size))))
                 end = await found.available(wanted, at, end, basis)
                 event.bytes += await self._send(found, wanted, at, end, basis, grain)
@@ -245,6 +247,10 @@ class ReadServer:
         self._clock.waiting = True
         if not isinstance(await control.receive(protocol.requests), protocol.Received):
             raise control.violation("it did not acknowledge a read")
+
+    def _has_twin(self, wanted: Wanted) -> bool:
+        others = (reader._wanted for reader in self._serving.readers if reader is not self)
+        return any(other and other.digest == wanted.digest for other in others)
 
     async def _send(
         self, found: Lendable, wanted: Wanted, start: int, stop: int, basis: Basis | None, grain: int

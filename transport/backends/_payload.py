@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from .._runtime import Buffer, Copies, RangeTable, flat_range, host_view, is_lazy, move, offsets, typed
 
 _MAX_VIEWS = 64  # past this, packing beats a vectored call
-_FEW_RANGES = 4  # past this, one prepared copy beats a call for each range
+_FEW_RANGES = 12  # past this, one prepared copy beats a call for each range
 _SLOTS = 8  # the most buffers that a backend takes turns with
 
 

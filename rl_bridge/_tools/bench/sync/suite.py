@@ -83,7 +83,7 @@ def run(
 
 
 def speed_rows(runs: dict[str, Run], backend: str, device: str, shared_gpus: bool) -> Iterator[Row]:
-    """The collective's target is set against its usual form, tensor by tensor."""
+    """The collective is timed in its usual form, tensor by tensor, and in its fastest."""
 
     def faster(peer: str, than: Run, target: float | None) -> Row:
         ours = runs[backend].seconds
@@ -100,7 +100,8 @@ def speed_rows(runs: dict[str, Run], backend: str, device: str, shared_gpus: boo
         library, target = "NCCL", 3 if same_host else None
     yield faster(f"{library} all-gather + broadcast", runs["per tensor"], target)
     if runs["in buckets"].seconds < runs["per tensor"].seconds:
-        yield faster(f"{library} in {_BUCKET_BYTES[device] // _MIB} MiB buckets", runs["in buckets"], None)
+        target = 3 if device == "cpu" and backend == "tcp" else None
+        yield faster(f"{library} in {_BUCKET_BYTES[device] // _MIB} MiB buckets", runs["in buckets"], target)
     if same_host and "safetensors" in runs:
         yield faster("safetensors on tmpfs", runs["safetensors"], 3)
     elif same_host:
