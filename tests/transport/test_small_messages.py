@@ -1,6 +1,7 @@
 """Messages that move on the caller's thread, and the blocking API."""
 
 import contextlib
+import functools
 import os
 import signal
 import threading
@@ -123,6 +124,31 @@ async def test_names_travel_once_until_too_many_other_shapes_have_come_between()
                 await sender.send({name: full(size, size)})
                 assert torch.equal((await receiver.recv()).tensors[name], full(size, size))
             assert seen.count(name.encode()) == announced
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_flush_ends_when_a_recv_that_fails_has_read_the_last_message():
+    async with channel() as (sender, receiver), anyio.create_task_group() as group:
+        for _ in range(10):  # the engine, which leaves the lane to a busy caller, may still get there first
+            await sender.send({"w": full(1, 1)})
+            await sender.send({"w": full(1, 1)})
+            await receiver.recv()
+            group.start_soon(functools.partial(sender.flush, timeout=10))
+            await anyio.sleep(0.002)
+            with pytest.raises(ValueError, match="still next"):
+                await receiver.recv({"w": full(2, 0)})
+            until(lambda: not sender.statistics().pending, timeout=5)
+            await receiver.recv()
+
+
+@both_backends
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_many_tiny_tensors_arrive_on_either_side_of_the_lanes_limits(backend):
+    async with channel(backend=backend) as (sender, receiver), anyio.create_task_group() as group:
+        for count, size in [(2500, 16 << 10), (17_000, 0), (17_000, 3)]:
+            rows = samples.noise(count * size + 1, count)[1:].view(count, size)
+            group.start_soon(sender.send, {str(index): row for index, row in enumerate(rows)})
+            assert torch.equal(torch.stack(list((await receiver.recv()).tensors.values())), rows)
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])

@@ -63,7 +63,7 @@ class Arrival:
 
     def __init__(self, begin: protocol.Begin, form: Form, meta: Any, request: Request | None, event: Event):
         self.form, self.meta, self.cost, self.event = form, meta, form.cost(begin.meta), event
-        self.inline, self.checksum = begin.inline or not form.nbytes, begin.checksum
+        self.inline, self.checksum = begin.inline, begin.checksum
         self.request = request  # whose memory the tensors are in
         self.tensors: Tensors = {}
         self.views: list[memoryview] = []  # of those, if the payload comes on the lane

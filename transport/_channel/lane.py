@@ -19,7 +19,8 @@ from .forms import Form
 Bytes = bytes | bytearray | memoryview
 _B = TypeVar("_B", memoryview, Bytes)
 _READ_AHEAD = 32 << 10  # more than a TLS record
-_TINY, _SMALL, _MOST = 16 << 10, 64 << 10, 64 << 20
+_TINY, _SMALL = 16 << 10, 64 << 10
+_MOST, _MOST_TENSORS = 64 << 20, 1 << 14  # more would hold up the caller's loop, or the heartbeats
 
 
 async def dial(link: Link, address: str, settings: Settings) -> Pipe:
@@ -68,7 +69,8 @@ def inline_bytes(link: Link, settings: Settings) -> int:
 
 def fits(form: Form, limit: int) -> bool:
     """A message of many tiny tensors may be larger: a backend would only add to the work for each."""
-    return form.nbytes <= limit or form.nbytes <= min(16 * limit, _TINY * len(form.sizes), _MOST)
+    count = len(form.sizes)
+    return count <= _MOST_TENSORS and form.nbytes <= max(limit, min(16 * limit, _TINY * count, _MOST))
 
 
 def views_of(addresses: Sequence[int], sizes: Sequence[int]) -> list[memoryview]:

@@ -66,6 +66,7 @@ class Receiving:
         self._request: Request | None = None
         self._settled = self._last_cost = 0
         self._attended = self._asked = 0.0  # when the caller was last here, and when the sender last asked
+        self._closed = False
         self._broken = False  # nothing more can be read from the lane
         self._ending: TransportError | None = None  # the control connection's last word
         self._error: TransportError | None = None  # the same, once the lane has been emptied
@@ -135,7 +136,8 @@ class Receiving:
         except BaseException:
             with self._lock:
                 self._request = None
-            if request.used:
+                self._grant()  # it may have read what the sender waits to hear of
+            if request.used and not self._closed:
                 await caller.call(self._engine, lambda: self._let_go(request), shield=True)
             raise
         finally:
@@ -315,6 +317,7 @@ class Receiving:
             incoming, now = self._incoming, time.monotonic()
             if incoming and not incoming.inline and not self._broken:
                 await self._transfer(incoming)
+                seen = -1
             elif self._ending:
                 if not self._work_a_step():
                     return self._end(self._ending)
@@ -344,7 +347,8 @@ class Receiving:
     async def _transfer(self, arrival: Arrival) -> None:
         def fill() -> None:
             arrival.allocate(self._device)
-            self.link.backend.recv(Payload(list(arrival.tensors.values())))
+            if arrival.form.nbytes:
+                self.link.backend.recv(Payload(list(arrival.tensors.values())))
 
         try:
             await self.link.run(fill)
@@ -378,6 +382,7 @@ class Receiving:
         await self._tasks.stop()
         self._end(closed)
         with self._lock:
+            self._closed = True
             self._arrivals.clear()
             self._bell.close()
             self._lane.pipe.close()

@@ -117,15 +117,13 @@ class Sending:
             )
         form.check_frame(meta)
         message = Outgoing(form, bundle.values, meta)
-        if not form.nbytes:
-            message.views = []
-        elif addresses is None and not all(tensor.is_cpu for tensor in bundle.values):
+        if addresses is None and form.nbytes and not all(tensor.is_cpu for tensor in bundle.values):
             message.ready = Ready(bundle.values)
         elif lane.fits(form, self._inline_bytes):
-            if addresses is None:
+            if addresses is None and form.nbytes:
                 message.tensors = list(bundle.host_copy().values())
                 addresses = [tensor.data_ptr() for tensor in message.tensors]
-            message.views = lane.views_of(addresses, form.sizes)
+            message.views = lane.views_of(addresses, form.sizes) if addresses else []
             if self._lane.pipe.fallible:
                 message.checksum = lane.checksum(message.views)
         return message
@@ -246,6 +244,8 @@ class Sending:
                     self._check()
                 return
             self.urge()
+            if not message.form.nbytes:
+                return
             try:
                 await self.link.run(lambda: self.link.backend.send(Payload(message.tensors)), protocol.GRACE)
             except TransportError:

@@ -34,6 +34,8 @@ class Ring(Pipe):
                 socket.send_fds(sock, [b"p"], fds)
             else:
                 fds += socket.recv_fds(sock, 1, 3)[1]
+                for fd in fds:
+                    os.set_inheritable(fd, False)
             if len(fds) != 3:
                 raise PeerLost("its shared memory did not arrive (is this process out of file descriptors?)")
             protection = mmap.PROT_READ | (mmap.PROT_WRITE if sending else 0)

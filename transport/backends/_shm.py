@@ -16,7 +16,7 @@ import struct
 
 import torch
 
-from .._runtime import BackendUnavailable, Buffer, PeerLost, descriptors, map_fd, memfd
+from .._runtime import BackendUnavailable, Buffer, PeerLost, descriptors, fault_point, map_fd, memfd
 from ._base import Backend, Setup
 from ._payload import Chunk, Payload
 from ._peer_memory import MAX_RANGES, PeerMemory
@@ -140,6 +140,7 @@ class Shm(Backend):
             for chunk in part:
                 if self._aborted:
                     raise PeerLost("its connection closed")
+                fault_point("shm.read_in_place", chunk.offset)
                 memory.read(chunk, scratch)
 
         step = -(-len(chunks) // min(_READERS, len(os.sched_getaffinity(0))))

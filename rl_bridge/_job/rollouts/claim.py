@@ -18,6 +18,7 @@ from transport._runtime import NobodyListens
 from . import protocol
 
 _RENEWALS = 5  # in each lease
+_DOUBT_SECONDS = 2.0
 
 
 class NameClaim(Session):
@@ -48,7 +49,7 @@ class NameClaim(Session):
 
     async def confirm(self) -> None:
         """Give the store a moment to settle that. If it is away, nobody else can take the name either."""
-        with anyio.move_on_after(min(self.lease, 1.0)):
+        with anyio.move_on_after(_DOUBT_SECONDS):
             await self.changed.until(lambda: self.error or not self.in_doubt)
             return
         self._sure_until = math.inf
@@ -75,7 +76,11 @@ class NameClaim(Session):
 
     async def _hold(self) -> None:
         while True:
-            store = await self.changed.until(lambda: self.store)
+            if (store := self.store) is None:
+                if not self.in_doubt:  # it is the store that is away, not this process
+                    self._sure_until = time.monotonic() + self.lease
+                await self.changed.wait(self.lease / _RENEWALS)
+                continue
             try:
                 await anyio.sleep(await self._renew(store))
             except PeerLost:

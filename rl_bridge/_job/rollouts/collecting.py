@@ -136,7 +136,12 @@ class Collecting:
         try:
             control.post(protocol.Welcome(origin.received, origin.settled, options.max_bytes))
             self._ends[origin] = end = await Receiving.open(
-                link, self.claim.server, options.settings, MAX_MESSAGE_BYTES, CPU, self.recorder
+                link,
+                self.claim.server,
+                options.settings,
+                max(MAX_MESSAGE_BYTES, options.max_bytes),
+                CPU,
+                self.recorder,
             )
             end.settle(origin.settled)
             self.recorder.note("connect", peer=control.peer, backend=link.name)
