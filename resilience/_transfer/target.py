@@ -1,9 +1,10 @@
 """A subscriber's destination tensors."""
 
-import itertools
+import types
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from transport._runtime import repeats_elements
@@ -50,23 +51,46 @@ class Target:
                 yield tensor if common == held else tensor[common.slices(held)], common
 
     def _bind(self, stock: ShardBuffer, memory: list[object]) -> None:
-        spans = []
-        for name, tensors in stock.tensors.items():
-            for tensor in tensors:
-                if repeats_elements(tensor):
-                    raise LayoutError(f"elements of the destination {name!r} share memory (is it expanded?)")
-                spans.append(
-                    (str(tensor.device), tensor.data_ptr(), tensor.nbytes * tensor.is_contiguous(), name)
-                )
-        for (device, start, size, name), (other_device, next_start, _, other) in itertools.pairwise(
-            sorted(spans)
-        ):
-            if device == other_device and next_start < start + max(size, 1):
-                raise LayoutError(
-                    f"the destinations {name!r} and {other!r} overlap in memory without being one tied tensor"
-                )
+        _check_apart(stock)
         # Detached, so that these keep their memory if a parameter's data is swapped.
         self.stock = ShardBuffer(
             stock.layout, {name: [t.detach() for t in ts] for name, ts in stock.tensors.items()}
         )
         self._memory = memory
+
+
+def _check_apart(stock: ShardBuffer) -> None:
+    """An element of memory that two destinations share would keep whichever value came last."""
+    spans = []
+    for name, tensors in stock.tensors.items():
+        for tensor in tensors:
+            if repeats_elements(tensor):
+                raise LayoutError(
+                    f"elements of the destination {name!r} share memory (is it expanded?)", name
+                )
+            reach = tensor.numel()
+            if not tensor.is_contiguous():
+                reach = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+            spans.append((tensor.data_ptr(), tensor.data_ptr() + reach * tensor.itemsize, name, tensor))
+    reaching: list[tuple[int, str, torch.Tensor]] = []  # those that end after the present one's start
+    for start, end, name, tensor in sorted(spans, key=lambda span: span[0]):
+        reaching = [span for span in reaching if span[0] > start]
+        for _, earlier, other in reaching:
+            if other.device == tensor.device and np.shares_memory(_outline(other), _outline(tensor)):
+                raise LayoutError(
+                    f"the destinations {earlier!r} and {name!r} overlap in memory without being one tied tensor",
+                    name,
+                )
+        reaching.append((end, name, tensor))
+
+
+def _outline(tensor: torch.Tensor) -> Any:
+    """An array with the tensor's addresses, which must never be read: they may be a device's."""
+    interface = {
+        "data": (tensor.data_ptr(), True),
+        "shape": tuple(tensor.shape),
+        "strides": tuple(step * tensor.itemsize for step in tensor.stride()),
+        "typestr": f"|V{tensor.itemsize}",
+        "version": 3,
+    }
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))

@@ -17,7 +17,7 @@ from resilience import Box
 from resilience._layout import PIECE_BYTES, Piece, tiles
 from resilience._membership import Stamp
 from resilience._transfer import ShardBuffer
-from transport._runtime import DTYPES, Copies, bits, host_view, in_thread, msgpack
+from transport._runtime import DTYPES, Copies, bits, host_view, in_thread, is_lazy, msgpack
 
 if TYPE_CHECKING:
     from .role import Role
@@ -122,8 +122,10 @@ def checksum(view: torch.Tensor, dtype: torch.dtype, cast_to: torch.dtype | None
     """Of the elements in row-major order, as `dtype` and then as `cast_to`. It stages a few MiB at a time."""
     state, box = xxhash.xxh3_64(), Box((0,) * view.ndim, tuple(view.shape))
     for tile in tiles(box, PIECE_BYTES // max(dtype.itemsize, (cast_to or dtype).itemsize)):
-        values = torch.empty(tile.shape, dtype=dtype, device="cpu")
-        Copies([(values, view[tile.slices(box)])]).run()
+        values = part = view[tile.slices(box)]
+        if not (part.is_cpu and part.dtype == dtype and part.is_contiguous()) or is_lazy(part):
+            values = torch.empty(tile.shape, dtype=dtype, device="cpu")
+            Copies([(values, part)]).run()
         if cast_to:
             values = _one_nan(values.to(cast_to))
         state.update(host_view(values.data_ptr(), values.nbytes))

@@ -2,6 +2,8 @@
 
 import functools
 import logging
+import math
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -48,6 +50,7 @@ class Comparer:
         self._passed = False  # whether its last comparison in full found all equal
         self._given = b""  # the manifest that every rank has
         self._busy = False
+        self._failing_since, self._warned = math.inf, -1
 
     def observe(self, statuses: Mapping[str, Published]) -> None:
         ranks = {member: statuses.get(member, Published()) for member in self._view.members}
@@ -77,10 +80,14 @@ class Comparer:
         return True
 
     async def _run(self, version: int, digests: dict[str, bytes]) -> None:
+        began = self._failing_since = min(self._failing_since, time.monotonic())
         try:
             self.manifests[version] = await self._compare(version, digests)
+            self._failing_since = math.inf
         except TransportError as error:
-            log.info("the replicas of version %d could not be compared yet: %s", version, error)
+            if time.monotonic() - began > self._membership.lease and version != self._warned:
+                self._warned = version
+                log.warning("version %d is not complete until its replicas are compared: %s", version, error)
             await anyio.sleep(_PAUSE)
         self._busy = False
         self._on_change()

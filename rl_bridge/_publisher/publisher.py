@@ -63,7 +63,7 @@ class Update:
 
         def late() -> str:
             event.names = tuple(sorted(ticket.delivery.late)[:64])
-            return tracking.why_late(ticket, min_groups)
+            return tracking.why_late(ticket, min_groups, comparing=self._core.comparing)
 
         recorder = self._core.membership.recorder
         with recorder.operation("wait", run=ticket.delivery.run, version=self.version) as event:

@@ -199,6 +199,10 @@ class Publishing(Role):
     def _view(self) -> View | None:
         return self.retention.view
 
+    @property
+    def comparing(self) -> bool:
+        return self._team.order is not None and self._team.order.comparing
+
     def _needed(self, snapshot: Snapshot) -> bool:
         team = self._team
         return self.retention.needed(snapshot, self.membership.roster, team.order, cut_off=bool(team.cut_off))
@@ -255,7 +259,7 @@ class Publishing(Role):
 
         with anyio.move_on_after(_NEWS):
             await self.changed.until(over)
-        await self.changed.until(lambda: over() or not (team.order and team.order.comparing))
+        await self.changed.until(lambda: over() or not self.comparing)
         if team.order and team.order.complete == ticket.delivery.version:
             await self.changed.until(lambda: over() or not team.view)
 

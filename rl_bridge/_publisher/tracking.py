@@ -115,7 +115,7 @@ class Tracking:
             self._tickets.add(ticket)
             await membership.changed.wait(self._drop_overdue(apply_timeout) - time.monotonic())
 
-    def why_late(self, ticket: Ticket, min_groups: int) -> str:
+    def why_late(self, ticket: Ticket, min_groups: int, *, comparing: bool) -> str:
         delivery = ticket.delivery
         text = f"version {delivery.version} has reached {len(delivery.delivered)} groups"
         if self._membership.store is None:  # then no group can report, so none is to blame
@@ -124,7 +124,12 @@ class Tracking:
             text += f"; late: {', '.join(map(repr, sorted(delivery.late)))}"
         else:
             text += f" of min_groups={min_groups}; no other group has applied it"
-        return text if ticket.complete else f"{text}; not every trainer rank has published it"
+        why = (
+            "its replicas are still being compared"
+            if comparing
+            else "not every trainer rank has published it"
+        )
+        return text if ticket.complete else f"{text}; {why}"
 
     def keeping_up(self, max_lag: int | None) -> tuple[list[str], list[str]]:
         """The live groups that are at most `max_lag` behind the last published version, and the others."""

@@ -113,6 +113,13 @@ def test_a_clashing_rank_is_refused_and_the_right_one_still_joins(url, role, lat
         (lambda u, w: Subscriber(u, w, group=""), ValueError, "group"),
         (lambda u, w: Subscriber(u, {"w": w["w"].expand(2, 4)}), LayoutError, "'w' share memory"),
         (lambda u, w: Subscriber(u, {"a": w["w"][:3], "b": w["w"][2:]}), LayoutError, "'a' and 'b' overlap"),
+        (
+            lambda u, w: Subscriber(
+                u, dict(zip("ab", torch.ones(4, 6).unfold(1, 4, 2).unbind(1), strict=True))
+            ),
+            LayoutError,
+            "'a' and 'b' overlap",
+        ),
         (lambda u, w: Shard(w["w"], (5,), (2,)), LayoutError, "does not lie inside"),
         (lambda u, w: Publisher(u).publish(w, version=1), RuntimeError, "enter the publisher first"),
     ],

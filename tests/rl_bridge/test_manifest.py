@@ -111,6 +111,17 @@ def test_a_tie_is_checked_across_domains_and_after_a_stage_has_left(url, gone):
     assert not tied.any()
 
 
+def test_a_tie_that_only_one_stage_has_follows_its_deltas(url):
+    shared, wanted = torch.randn(300, 300), {"embed": torch.zeros(300, 300), "head": torch.zeros(300, 300)}
+    with Subscriber(url, wanted, backend="tcp") as subscriber, trainer(url, 2, delta=True) as ranks:
+        for version in range(3):
+            shared[version, 5] += 1
+            top = {"head": Shard(shared[:100], (300, 300), (0, 0))}
+            publish(ranks, [{"embed": shared, "head": shared}, top], version)
+            subscriber.sync(timeout=10)
+            assert all(torch.equal(tensor, shared) for tensor in wanted.values())
+
+
 def test_a_misspelt_name_is_found_across_domains_and_with_only_a_generator_left(url):
     def refused():
         with (
