@@ -7,8 +7,9 @@ import torch
 
 from resilience import LayoutError
 from resilience._layout import Shard, disjoint, whole
-from transport._runtime import DTYPES
+from transport._runtime import DTYPES, bits
 
+from .._member import Unreadable
 from .planning import LoadPlan
 from .tracing import Form, Region, loadable
 
@@ -26,7 +27,7 @@ class Destinations:
         self._users: dict[str, list[tuple[LoadPlan, str]]] = defaultdict(list)
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._buffers: dict[str, torch.Tensor] = {}
-        self._plain: list[str] = []
+        self._plain: set[str] = set()
         self._fills: list[tuple[torch.Tensor, float]] = []
         published = {}
         for plan in plans:
@@ -38,7 +39,7 @@ class Destinations:
             dtypes = {plan.trace.forms[region.parameter].dtype for plan, _, region in copies}
             plain = len(dtypes) == 1 and all(plan.plain(own) for plan, own in users)
             if plain:
-                self._plain.append(name)
+                self._plain.add(name)
             if not (plain and all(plan.model.in_place for plan, _ in users)):
                 shape, dtype = self._shapes[name], dtypes.pop() if plain else published[name]
                 boxes = [box for _, box, _ in copies]
@@ -47,10 +48,12 @@ class Destinations:
                 self.shards[name] = [
                     Shard(buffer[box.slices(whole(shape))], shape, box.offset) for box in disjoint(boxes)
                 ]
-        self._direct = [name for name in self._plain if name not in self._buffers]
+        self._direct = [name for name in self._users if name not in self._buffers]
         self._loaded = [self._through_loader(plan) for plan in plans]
         self._settled = [self._written_here(plan) for plan in plans]
         self._addresses: list[object] = []
+        self._finished = False
+        self._repacked: str | None = None
         self._bind(strict=False)
 
     def begin(self) -> None:
@@ -63,10 +66,50 @@ class Destinations:
 
     def finish(self) -> None:
         """Once the shards are written. The main model comes last, so that it has the last word on what is shared."""
+        first = {} if self._finished else {name: _sample(self.shards[name]) for name in self._one_for_each()}
         for plan, weights, settled in reversed(
             list(zip(self.plans, self._loaded, self._settled, strict=True))
         ):
             plan.model.finish(weights, settled)
+        self._finished = True
+        if first:
+            live = self._live()
+            for name, sample in first.items():
+                if (held := self._held(name, live)) is None or not torch.equal(_sample(held), sample):
+                    self._repacked = self._repacked or name
+
+    def readable(self) -> dict[str, list[Shard]]:
+        """For `verify`: the shards in the live parameters, or as the loader got them where it computes on them."""
+        live, shards = self._live(), {}
+        for name in self._users:
+            if name == self._repacked or (held := self._held(name, live)) is None:
+                raise Unreadable(f"the engine repacks {name!r} after loading, so it cannot be compared")
+            shards[name] = held
+        self._tie(shards)
+        return {name: shards[name] for name in self.shards}
+
+    def _live(self) -> dict[LoadPlan, dict[str, torch.Tensor]]:
+        return {plan: loadable(plan.model.module) for plan in self.plans}
+
+    def _held(self, name: str, live: dict[LoadPlan, dict[str, torch.Tensor]]) -> list[Shard] | None:
+        if name not in self._plain:
+            return self.shards[name]
+        for plan, own in self._users[name]:
+            for _, region in plan.trace.copies[own]:
+                tensor = live[plan].get(region.parameter)
+                if tensor is None or Form.of(tensor) != plan.trace.forms[region.parameter]:
+                    return None
+        views, shards = self._views(name, live), self.shards[name]
+        return views if [view.box for view in views] == [shard.box for shard in shards] else shards
+
+    def _one_for_each(self) -> list[str]:
+        """A tensor for each parameter, which is enough to tell whether that is repacked."""
+        names: dict[object, str] = {}
+        for name, [(plan, own), *_] in self._users.items():
+            names.setdefault(
+                (plan, plan.trace.copies[own][0][1].parameter) if name in self._plain else name, name
+            )
+        return list(names.values())
 
     def _through_loader(self, plan: LoadPlan) -> list[tuple[str, torch.Tensor]]:
         names = [tensor.name for tensor in plan.tensors if plan.prefix + tensor.name in self._buffers]
@@ -129,3 +172,8 @@ class Destinations:
 def _view(tensors: dict[str, torch.Tensor], region: Region) -> torch.Tensor:
     parameter = tensors[region.parameter].data
     return parameter.as_strided(region.shape, region.stride, parameter.storage_offset() + region.offset)
+
+
+def _sample(shards: list[Shard]) -> torch.Tensor:
+    tensor = bits(shards[0].tensor)
+    return tensor[tuple(slice(None, None, length // 7 + 1) for length in tensor.shape)].to("cpu", copy=True)

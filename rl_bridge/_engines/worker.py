@@ -2,14 +2,18 @@
 
 import contextlib
 import logging
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 import torch
 
 from resilience import LayoutError, RunFinished
+from resilience._layout import Shard
 from resilience._membership import Stamp, new_id
 
+from .._member import Unreadable
 from ..blocking import Staged, Subscriber
 from .destinations import Destinations
 from .engine import Engine
@@ -28,6 +32,8 @@ class Worker:
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._id = engine, new_id()
+        self.mapped = threading.Lock()
+        """Hold it while the engine unmaps the weights."""
         self._joined: Join | None = None
         self._destinations: Destinations | None = None
         self._planned: object = None  # what the destinations were made for
@@ -54,11 +60,28 @@ class Worker:
             self._error = f"{type(error).__name__}: {error}"
         return msgspec.json.encode(self._status()).decode()
 
-    def sleeping(self, *, discards: bool) -> None:
-        """Call it before the engine unmaps the weights."""
-        if discards:
-            self._applied = None
-            self._leave()
+    def discard(self) -> None:
+        """The weights are lost. It leaves the job, which tells the trainer, and frees its staging."""
+        self._applied = None
+        self._leave()
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """For `verify`, on another thread. It never waits, since `discard` waits for it."""
+        if not self.mapped.acquire(blocking=False):
+            raise Unreadable("its weights are busy")
+        try:
+            if "weights" in self._engine.asleep():
+                raise Unreadable("its weights are asleep")
+            if self._applied is None:
+                raise Unreadable("it is in the middle of a push, or its last one failed")
+            yield
+        finally:
+            self.mapped.release()
+
+    def shards(self) -> dict[str, list[Shard]]:
+        with self.reading():
+            return self._destinations.readable() if self._destinations else {}
 
     def _status(self) -> WorkerStatus:
         subscriber = self._subscriber
@@ -100,6 +123,7 @@ class Worker:
             **options,
         )
         self._subscriber = subscriber.__enter__()
+        subscriber._inner._front.core.keeper = self
         self._joined = join
 
     def _leave(self) -> None:

@@ -1,7 +1,14 @@
 """What `rl-bridge verify` may read of a generator rank."""
 
+import contextlib
+from typing import Protocol
+
+import torch
+
+from resilience._layout import Piece, Shard
 from resilience._membership import Membership
 from resilience._transfer import Describer, ShardBuffer
+from transport._runtime import Copies
 
 from .._member import MOVED_ON, Held, Readable, Unreadable
 from .._weights import Renamer, resolve
@@ -9,10 +16,31 @@ from .applying import Applying
 from .elastic import GroupView
 
 
+class Keeper(Protocol):
+    """Knows when weights that are not served can be read all the same. Both calls may raise `Unreadable`."""
+
+    def shards(self) -> dict[str, list[Shard]]: ...
+
+    def reading(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps them mapped."""
+
+
+class _Kept(ShardBuffer):
+    def __init__(self, stock: ShardBuffer, keeper: Keeper) -> None:
+        super().__init__(stock.layout, stock.tensors)
+        self._keeper = keeper
+
+    def view(self, piece: Piece) -> torch.Tensor:
+        copy = torch.empty_like(live := super().view(piece), device="cpu")
+        with self._keeper.reading():
+            Copies([(copy, live)]).run()
+        return copy
+
+
 def readable(
-    applying: Applying, membership: Membership, rename: Renamer | None, *, serve: bool
+    applying: Applying, membership: Membership, rename: Renamer | None, keeper: Keeper | None, *, serve: bool
 ) -> dict[Held, Readable]:
-    if not serve:  # reading unmapped memory would kill the generator
+    if not (serve or keeper):  # reading unmapped memory would kill the generator
         raise Unreadable("it has serve=False, so its weights may be unmapped or repacked, and are not read")
     target, stamp, live = applying.target, applying.stamp, applying.live
     if target is None or stamp is None:
@@ -32,10 +60,10 @@ def readable(
 
     def stock() -> ShardBuffer:
         # Not the target's own, which still has the old tensor where the caller has put in another.
-        found = Describer().describe(resolve(target.weights, rename=rename))
+        found = Describer().describe(keeper.shards() if keeper else resolve(target.weights, rename=rename))
         if found.layout.digest != target.layout.digest:
             raise Unreadable("its weights have changed in name, shape, dtype or tying since its last sync")
-        return found
+        return _Kept(found, keeper) if keeper else found
 
     check()
     return {

@@ -29,7 +29,7 @@ from transport import PeerLost
 from .._member import Counters, Held, Joining, PeerStatistics, Readable, Role
 from .applying import Applying
 from .elastic_weights import Shape, Shaping
-from .readable import readable
+from .readable import Keeper, readable
 from .rounds import Round, Rounds
 from .state import Event, State
 from .unsettled import Unsettled
@@ -44,6 +44,7 @@ class Subscribing(Role):
         super().__init__(joining, me)
         membership = self.membership
         self._serve, self._rename = serve, shape.rename
+        self.keeper: Keeper | None = None
         self.fetcher = Fetcher(membership, self.settings, serve=serve)
         self.applying = Applying(lends=serve or me.min_world_size is not None)
         self._shaping = Shaping(membership, shape)
@@ -314,7 +315,7 @@ class Subscribing(Role):
         return live if live and live.layout.digest == read.digest and live.readable() else CHANGED
 
     def readable(self) -> dict[Held, Readable]:
-        return readable(self.applying, self.membership, self._rename, serve=self._serve)
+        return readable(self.applying, self.membership, self._rename, self.keeper, serve=self._serve)
 
     def counters(self) -> Counters:
         fetcher, stamp = self.fetcher, self.applying.stamp

@@ -4,6 +4,7 @@ Commands travel as an action of `/weights_checker`. It is the one route that rea
 decodes and brings back text: `/plugin_weight_update` waits for requests in flight, and refuses data parallelism.
 """
 
+import contextlib
 import functools
 from typing import Any
 
@@ -31,13 +32,12 @@ class Attachment:
     def release(self, original: Any, updater: Any, request: Any) -> Any:
         if request.tags and "weights" not in request.tags:
             return original(updater, request)
-        if self._worker:
-            self._worker.sleeping(discards=False)
-        result = original(updater, request)
+        with self._worker.mapped if self._worker else contextlib.nullcontext():
+            result = original(updater, request)
         if "weights" in updater.offload_tags and not _backed_up():  # it refuses while requests run
             self.discarded = True
             if self._worker:
-                self._worker.sleeping(discards=True)
+                self._worker.discard()
         return result
 
 

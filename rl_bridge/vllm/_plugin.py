@@ -32,11 +32,12 @@ class Attachment:
         return self._worker.answer(command)
 
     def _sleep(self, sleep: Any, level: int = 1, *args: Any, **kwargs: Any) -> Any:
-        self.asleep = frozenset({"weights", "kv_cache"})
         self.discarded |= level > 1
-        if self._worker:
-            self._worker.sleeping(discards=level > 1)
-        return sleep(level, *args, **kwargs)
+        if self._worker and level > 1:
+            self._worker.discard()
+        with self._worker.mapped if self._worker else contextlib.nullcontext():
+            self.asleep = frozenset({"weights", "kv_cache"})
+            return sleep(level, *args, **kwargs)
 
     def _wake_up(self, wake_up: Any, tags: list[str] | None = None, *args: Any, **kwargs: Any) -> Any:
         result = wake_up(tags, *args, **kwargs)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rl_bridge._engines import PushFailed
+from rl_bridge._tools.inspect.verifying import verify
 from rl_bridge.blocking import Publisher
 from tests.engines.rig import LEASE, Replicas, Server, build, checkpoint, greedy, llama, own_slices
 from tests.procs import until
@@ -34,7 +35,7 @@ def follows(server, seed):
     return server.generate(PROMPT, 2) == greedy(build(CONFIG, seed), PROMPT, 2)
 
 
-def test_a_version_is_fetched_before_the_pause_and_no_cached_prefix_is_reused(server, publisher):
+def test_a_version_is_fetched_before_the_pause_and_no_cached_prefix_is_reused(server, publisher, url):
     replicas, at_pause = Replicas(server.url, subscriber=LEASE), []
     for version in 1, 2:
         server.cached_tokens(LONG)
@@ -45,6 +46,9 @@ def test_a_version_is_fetched_before_the_pause_and_no_cached_prefix_is_reused(se
         assert server.cached_tokens(LONG) == 0
     assert server.generate(LONG, 1) == greedy(build(CONFIG, 2), LONG, 1)
     assert update.wait(30).delivered == [server.url]
+    assert [(rank.group, rank.verdict, rank.versions) for rank in verify(url).ranks] == [
+        (server.url, "ok", [2])
+    ]
 
     server.pause()
     replicas.push(publisher.publish(build(CONFIG, 3), 3))

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from rl_bridge._engines import LOOK
+from rl_bridge._tools.inspect.verifying import verify
 from rl_bridge.blocking import Publisher
 from rl_bridge.vllm import PushFailed, Replicas
 from tests.procs import until
@@ -181,7 +182,7 @@ def test_discarded_weights_are_written_again_and_never_while_asleep(serve, publi
     until(lambda: server.holds(A) and not server.paused)
 
 
-def test_an_earlier_watcher_keeps_out_of_a_later_push(serve, publisher):
+def test_a_later_push_ends_an_earlier_watch_and_close_ends_its_own(serve, publisher):
     server, states = serve(), []
     Replicas(server.url, watch=0.005).push(publisher.publish(A, 1))
 
@@ -219,3 +220,25 @@ def test_a_backend_that_needs_both_ends_in_a_call_is_refused_at_once(serve, url)
     with Publisher(url, backend="nccl") as publisher, pytest.raises(BackendUnavailable, match="publisher's"):
         Replicas(server.url).push(publisher.publish(A, 1))
     assert server.pauses == 0
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_verify_reads_the_parameters_unless_they_are_asleep_or_repacked(serve, publisher, url, in_place):
+    def verdicts():
+        return [(rank.verdict, rank.differs or rank.reason) for rank in verify(url, timeout=0.3).ranks]
+
+    def make(rank):
+        return [ToyModel(Toy(rank), in_place)]
+
+    with ToyServer(make) as server:
+        Replicas(server.url, watch=None).push(update := publisher.publish(A, 1))
+        server.engines[1].all[0].module.qk[5, 0] += 1
+        assert verdicts() == [("ok", None), ("differs", ["k.weight"])]
+        server.sleep(1)
+        assert verdicts() == [("unverified", "its weights are asleep")] * 2
+
+    server = serve(make)
+    server.engines[0].all[0].repack = lambda module: module.o.copy_(module.o.flip(0))
+    Replicas(server.url).push(update)
+    reason = "the engine repacks 'o.weight' after loading, so it cannot be compared"
+    assert verdicts() == [("unverified", reason), ("ok", None)]

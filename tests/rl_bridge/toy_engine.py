@@ -55,7 +55,7 @@ class Toy(torch.nn.Module):
 class ToyModel(Model):
     def __init__(self, module, in_place=True):
         self.module, self.in_place, self.ties_head = module, in_place, getattr(module, "tied", False)
-        self.loaded, self.failure = [], None
+        self.loaded, self.failure, self.repack = [], None, lambda module: None
 
     def tracing(self):
         return contextlib.nullcontext()
@@ -68,6 +68,7 @@ class ToyModel(Model):
             raise self.failure
         self.loaded = [name for name, _ in weights]
         self.module.load_weights(weights)
+        self.repack(self.module)
 
 
 class ToyEngine(Engine):
@@ -124,7 +125,7 @@ class ToyServer(contextlib.AbstractContextManager):
         self._http.server_close()
         with self._turn:
             for worker in self.workers:
-                worker.sleeping(discards=True)
+                worker.discard()
 
     def _answer(self, route, body):
         match route:
@@ -145,9 +146,9 @@ class ToyServer(contextlib.AbstractContextManager):
         self.paused = True
         with self._turn:
             for engine, worker in zip(self.engines, self.workers, strict=True):
-                worker.sleeping(discards=level > 1)
                 engine.sleeping = frozenset({"weights", "kv_cache"})
                 if level > 1:
+                    worker.discard()
                     engine.discarded = True
                     for parameter in engine.all[0].module.parameters():
                         parameter.fill_(torch.nan)
