@@ -1,5 +1,6 @@
 """Long-lived byte buffers, and raw access to host memory."""
 
+import contextlib
 import ctypes
 import fcntl
 import logging
@@ -67,7 +68,11 @@ class Buffer:
 
 def _whole_pages(nbytes: int) -> torch.Tensor:
     """CUDA refuses copies from memory that is locked in part, as a neighbour on the same page would be."""
-    return torch.frombuffer(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
+    mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    mapping.madvise(mmap.MADV_DONTFORK)  # a fork copies locked pages at once
+    with contextlib.suppress(OSError):  # a kernel without huge pages
+        mapping.madvise(mmap.MADV_HUGEPAGE)  # locking takes time for each page, and stalls the process
+    return torch.frombuffer(mapping, dtype=torch.uint8)
 
 
 def memfd(nbytes: int) -> int:
