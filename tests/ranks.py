@@ -9,6 +9,7 @@ import traceback
 import psutil
 import torch.distributed as dist
 
+from rl_bridge.blocking import Coordinator
 from tests.procs import Child
 
 
@@ -29,6 +30,16 @@ def gloo_ranks(module, world_size, store, **env):
         for process in psutil.Process(first.pid).children():
             process.kill()
         first.kill()
+
+
+@contextlib.contextmanager
+def shared_url():
+    """On the ranks: a coordinator for all of them."""
+    with contextlib.ExitStack() as stack:
+        url = [stack.enter_context(Coordinator()).url if dist.get_rank() == 0 else None]
+        dist.broadcast_object_list(url)
+        yield url[0]
+        dist.barrier()
 
 
 def _fork(parent, module, world_size, store):

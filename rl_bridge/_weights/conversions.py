@@ -36,6 +36,9 @@ class Conversion:
     views: dict[str, Views] = field(default_factory=dict)
     float32: set[str] = field(default_factory=set)  # what the model keeps so in half precision
 
+    def __bool__(self) -> bool:
+        return bool(self.renamed or self.views or self.float32)
+
     def names(self, name: str) -> Sequence[str]:
         return list(self.views[name].shapes) if name in self.views else [self.renamed.get(name, name)]
 
@@ -75,7 +78,7 @@ class Conversion:
                 "pass a mapping from checkpoint name to rl_bridge.Shard"
             ) from error
         self.renamed |= {prefix + old: prefix + new for old, new in found.renamed.items() if old != new}
-        self.renamed |= {prefix + name: prefix + name + UNCONVERTED for name in found.computed}
+        self.renamed |= {prefix + old: prefix + new + UNCONVERTED for old, new in found.computed.items()}
         for name, slices in found.sliced.items():
             _check_experts(name, shapes[name], model.config)
             self.views[prefix + name] = Views(
@@ -146,7 +149,7 @@ def _read(walk: Walk, shapes: Shapes) -> Conversion:
         pattern = re.compile("|".join(kept).replace("*", ".*"))
         conversion.float32 |= {prefix + name for name in own if kept and pattern.search(name)}
         conversion.float32 |= {name for name in walk.buffers if name.startswith(prefix)}
-    return conversion if conversion.renamed or conversion.views or conversion.float32 else _NONE
+    return conversion or _NONE
 
 
 def _is_remote(module: nn.Module) -> bool:

@@ -61,6 +61,8 @@ def _matches(named: Named) -> tuple[_Match, ...]:
     elif not alive:
         return search.last
     found = [(model, match) for model in alive if (match := _match(model, tensors))]
+    if not any(match.conversion for _, match in found):  # Then there is nothing to compare at later calls.
+        found = []
     search.models = [weakref.ref(model) for model, _ in found]
     if not found:  # The names must not change because the model has been freed.
         search.last = tuple(match for match in search.last if _only_in_module(match))
@@ -116,22 +118,8 @@ def _models() -> list[Any]:
     while unseen:
         subclasses = unseen.pop().__subclasses__()
         unseen += subclasses
-        classes |= {cls for cls in subclasses if _may_convert(cls)}
-    if classes and (fsdp := sys.modules.get("torch.distributed.fsdp")):
+        classes.update(subclasses)
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
         classes.add(fsdp.FullyShardedDataParallel)  # The model inside it has lost its parameters.
     found = gc.get_referrers(*classes) if classes else ()
     return [model for model in found if type(model) in classes and "_modules" in vars(model)]
-
-
-@functools.cache
-def _may_convert(cls: Any) -> bool:
-    from transformers.conversion_mapping import get_checkpoint_conversion_mapping as table
-
-    config = cls.config_class
-    return bool(
-        getattr(config, "sub_configs", None)
-        or cls._keep_in_fp32_modules
-        or cls._keep_in_fp32_modules_strict
-        or table(getattr(config, "model_type", None))
-        or any(table(base.__name__) for base in cls.__mro__)
-    )

@@ -77,6 +77,8 @@ class _Traced(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.aten.cat.default:
+            args = ([x for x in args[0] if x.numel()] or args[0], *args[1:])  # such as padding of no rows
         inputs = args[0] if isinstance(args[0], list) else args[:1]
         rule = _RULES.get(func.overloadpacket.__name__)
         if rule and all(isinstance(x, _Traced) and x.axes is not None and x.numel() for x in inputs):
@@ -190,7 +192,8 @@ class Trace(NamedTuple):
 
     renamed: dict[str, str]
     sliced: dict[str, list[Slice]]
-    computed: set[str]  # those that go into a result which is not a few views
+    # Those that go into a result which is not a few views: to its name, or if it has other sources, to their own.
+    computed: dict[str, str]
 
 
 def trace(
@@ -205,7 +208,7 @@ def trace(
             for n, (name, shape) in enumerate(shapes.items())
         }
         results = function(dict(given))
-    found, untouched = Trace({}, {}, set()), {id(x): name for name, x in given.items()}
+    found, untouched = Trace({}, {}, {}), {id(x): name for name, x in given.items()}
     for name, x in results.items():
         if id(x) in untouched:
             found.renamed[untouched[id(x)]] = name
@@ -217,7 +220,7 @@ def trace(
                     piece._replace(start=piece.start[: len(shapes[source])])
                 )
         except _NotAView:
-            found.computed.update(names[number] for number in x.sources)
+            found.computed.update({names[n]: name if len(x.sources) == 1 else names[n] for n in x.sources})
     return found._replace(sliced={n: s for n, s in found.sliced.items() if n not in found.computed})
 
 

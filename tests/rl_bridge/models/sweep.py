@@ -32,6 +32,15 @@ _LIMITS = {
     r"intermediate|ffn|inner|d_ff|dff|mlp_dim|rank$": 24,
     r"size|dim|embd|d_model|width|channels|position|n_ctx|length|features|embeddings": 32,
 }
+# What some default configs leave unset, though their model needs it.
+_REQUIRED = r"^(head_dim|num_key_value_heads|n_\w+_experts|num_experts_per_tok)$"
+_KEEP = (
+    None,
+    "layers?$|depth",
+    "layers?$|depth|head|group|patch|image_size",
+    "layers?$|depth|index_|codebook",
+    "head|hidden_size|embed_dim|group",
+)
 
 
 def shrunk(config, keep=None):
@@ -39,17 +48,22 @@ def shrunk(config, keep=None):
     fields, layers = {}, config.get("num_hidden_layers")
     for key, value in config.items():
         limit = next((n for pattern, n in _LIMITS.items() if re.search(pattern, key)), None)
+        if value is None and re.search(_REQUIRED, key):
+            value = limit
         if isinstance(value, dict):
             value = shrunk(value, keep) if all(isinstance(k, str) for k in value) else value
         elif keep and re.search(keep, key):
             pass
         elif type(value) is int and limit:
             value = min(value, limit)
-        elif isinstance(value, list) and "intermediate" in key:
-            value = [min(size, limit) for size in value]
-        elif isinstance(value, list) and len(value) == layers and not (keep and re.search(keep, "layers")):
-            value = value[:3] + value[-1:] if layers > 4 else value  # The last is often of another kind.
+        elif isinstance(value, list):
+            if "intermediate" in key:
+                value = [min(size, limit) for size in value]
+            if len(value) == layers and layers > 4 and not (keep and re.search(keep, "layers")):
+                value = value[:3] + value[-1:]  # The last is often of another kind.
         fields[key] = value
+    if "mamba_expand" in fields:
+        fields["mamba_d_head"] = "auto"
     return fields
 
 
@@ -59,12 +73,7 @@ def tiny(model_type):
     kind = transformers.AutoModelForCausalLM
     if model_type in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         kind = transformers.AutoModelForImageTextToText
-    for keep in (
-        None,
-        "layer|depth",
-        "layer|depth|head|group|patch|image_size",
-        "head|hidden_size|embed_dim|group",
-    ):
+    for keep in _KEEP:
         try:
             config = type(default).from_dict(shrunk(default.to_dict(), keep))
             with torch.device("meta"):

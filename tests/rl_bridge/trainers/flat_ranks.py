@@ -15,6 +15,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 from rl_bridge import LayoutError, fp8_destinations, models
 from rl_bridge.blocking import Coordinator, Publisher, Subscriber
+from tests.ranks import shared_url
 from tests.rl_bridge.models import tiny
 from tests.rl_bridge.weights.test_fp8 import quantised
 
@@ -78,15 +79,6 @@ TRAINERS = {
 def adapted(model):
     config = peft.LoraConfig(r=5, target_modules="all-linear", init_lora_weights=False)
     return peft.get_peft_model(model, config)
-
-
-@contextlib.contextmanager
-def shared_url():
-    with contextlib.ExitStack() as stack:
-        url = [stack.enter_context(Coordinator()).url if dist.get_rank() == 0 else None]
-        dist.broadcast_object_list(url)
-        yield url[0]
-        dist.barrier()
 
 
 def synced(trainer, variant, lora=False, fp8=False):
