@@ -43,8 +43,6 @@ def new_id() -> str:
 class Membership(Session):
     """A session that has a record in the job, keeps its lease, and answers on a port of its own."""
 
-    may_return = True  # after it was dropped for silence
-
     def __init__(self, url: str, token: bytes, lease: float, me: Member, address: str | None) -> None:
         super().__init__(url, token, lease)
         self.me = replace(me, lease=lease, host=self.host)
@@ -249,7 +247,7 @@ class Membership(Session):
         """Get ready to join again under the same id, or raise `Dropped`."""
         me, stored = self.me, roster.views.get(self.me.team)
         recent = time.monotonic() - self._renewed < BARRED_SECONDS  # or an exclusion may have been forgotten
-        if not (why == SILENT and self.may_return and recent and formation.seat_free(roster, me, self._seat)):
+        if not (why == SILENT and recent and self._may_return(roster)):
             raise self._dropped(why)
         log.warning(
             "%s was dropped after it had been %s, and is joining again. To avoid that, raise lease= (now %g s)",
@@ -264,8 +262,11 @@ class Membership(Session):
         self.me = replace(me, returns=me.returns + 1)
         if stored != self._seat:
             self.on_return()
-        elif me.team == TRAINER and me.world_size > 1:
+        elif me.standing or (me.team == TRAINER and me.world_size > 1):
             self._settle()  # nobody has rewritten the view, so all its ranks were silent
+
+    def _may_return(self, roster: Roster) -> bool:
+        return formation.seat_free(roster, self.me, self._seat)
 
     def _dropped(self, reason: str | None) -> Dropped:
         if not self.recorder.closed:  # its own goodbye is no news

@@ -1,11 +1,11 @@
 """What a training rank finds out before it takes a seat."""
 
 from .._errors import LayoutError
-from .._membership import DIED, MEMBER, Member, Membership
+from .._membership import DIED, MEMBER, Member, Membership, Roster
 
 
 class TrainingMembership(Membership):
-    may_return = False  # the others have trained on, so it must join as a newcomer and fetch their state
+    """The membership of a training rank, which must not be misled by what an earlier job has left."""
 
     async def open(self) -> None:
         await super().open()
@@ -22,6 +22,12 @@ class TrainingMembership(Membership):
                 f"{self.me.label} and {eldest.label} must be given the same splits, degrees, batch, "
                 "shrink_batch, min_degree, bucket_bytes and power settings"
             )
+
+    def _may_return(self, roster: Roster) -> bool:
+        """With its own state if nobody has gone on without it, and otherwise only if there is state to fetch."""
+        missed_nothing = roster.views.get(self.me.team) == self._seat
+        training = any(m.standing and not m.leaving for m in roster.members.values())
+        return (missed_nothing or training) and super()._may_return(roster)
 
     def _eldest(self, *, leavers: bool) -> Member:
         self.check()

@@ -14,7 +14,7 @@ from transport._link import Settings, sockets
 from transport._runtime import unless, within
 
 from .._errors import GroupChanged, RunFinished, ShardLost
-from .._membership import LEFT, MeetingStore, Membership, Stamp, Standing, sweep, transactions
+from .._membership import Cause, MeetingStore, Membership, Stamp, Standing, farewell, sweep, transactions
 from . import _epochs
 from ._epochs import Epoch, Scene
 from ._groups import Groups
@@ -55,7 +55,7 @@ class Regrouping:
         self._seated_in = 0  # the last round; nobody can have trained in it without this rank
         self._formed_on: object = None
         self._watched: object = None
-        membership.on_change = self._watch
+        membership.on_change, membership.on_return = self._watch, self._returned
 
     async def meet(self) -> Epoch | Chore:
         """The next epoch with a seat for this rank, or what it must do first."""
@@ -175,8 +175,14 @@ class Regrouping:
 
     async def leave(self, cause: BaseException | None) -> None:
         self.end("this rank is leaving")
-        await self.membership.leave(LEFT if cause is None else f"left on an error: {cause!r}"[:500])
+        await self.membership.leave(farewell(cause))
         self.recovery.keep_only()
+
+    def _returned(self) -> None:
+        """The others may have trained on and then died, so whatever this rank holds counts as superseded."""
+        self.end("this rank was silent for its whole lease")
+        self._seated_in, self._standing = -1, Standing(self._standing.setup)
+        self.membership.me = replace(self.membership.me, standing=self._standing)
 
     def _scene(self) -> Scene:
         return Scene(self.membership.roster, self._degrees, self._standing.setup, started=self._started)
@@ -219,7 +225,7 @@ class Regrouping:
 
     async def _expel(self, late: list[str]) -> None:
         """One attempt, since a verdict must not outlast an outage of the store."""
-        membership, reason = self.membership, f"kept the other training ranks waiting for {self._timeout:g} s"
+        membership, reason = self.membership, f"{Cause.STUCK} for {self._timeout:g} s"
         if membership.store and (txn := transactions.expel(membership.roster, late[:32], reason)):
             await membership.attempt(membership.store, txn)
 

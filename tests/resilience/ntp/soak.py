@@ -8,20 +8,34 @@ import contextlib
 import gc
 import itertools
 import logging
+import os
 import random
+import signal
 import time
 
 import torch
 
-from resilience import Dropped
 from rl_bridge.blocking import Coordinator
 from tests.chaos.leaks import usage
 from tests.procs import Child, until
+from transport._runtime import fault_point, inject
 
 from . import mlp
 
 DEGREES, LEASE = (3, 2, 2), 5
 WITNESS = 0, 0  # never harmed, so that a leak has time to show
+# Places in a recovery, and how often a rank may pass each in one.
+RECOVERY = {"meeting.key_found": 12, "soak.building": 1}
+
+
+def build(place):
+    fault_point("soak.building")
+    return mlp.build(place)
+
+
+def die_at(point, passes):
+    count = itertools.count(1)
+    return inject(point, lambda *_: next(count) == passes and os.kill(os.getpid(), signal.SIGKILL))
 
 
 def train(parent, url, replica, rank):
@@ -30,10 +44,13 @@ def train(parent, url, replica, rank):
     logging.basicConfig(format=f"%(asctime)s {replica}.{rank} %(message)s")
     logging.getLogger("resilience").setLevel(logging.INFO)
     options = {"degrees": DEGREES, "replica": replica, "rank": rank, "lease": LEASE, "bucket_bytes": 200}
-    with mlp.trainer_for(url, **options) as trainer:
+    with mlp.trainer_for(url, build=build, **options) as trainer, contextlib.ExitStack() as traps:
         while True:
-            if parent.poll() and parent.recv():
-                parent.send(usage())
+            match parent.poll() and parent.recv():
+                case "usage":
+                    parent.send(usage())
+                case point, passes:
+                    traps.enter_context(die_at(point, passes))
             loss = trainer.step(mlp.compute)
             parent.send((trainer.steps - 1, loss, trainer.degrees))
 
@@ -41,6 +58,7 @@ def train(parent, url, replica, rank):
 class Soak:
     def __init__(self, url):
         self.url, self.ranks, self.losses, self.last, self.usages = url, {}, {}, {}, []
+        self.away = set()
         for replica, degree in enumerate(DEGREES):
             for rank in range(degree):
                 self.start((replica, rank))
@@ -55,11 +73,9 @@ class Soak:
                     self.usages.append(report)
                     continue
                 step, loss, _ = report
-                assert self.last[seat] is None or self.last[seat][0] == step - 1, (
-                    seat,
-                    self.last[seat],
-                    step,
-                )
+                if self.last[seat] and self.last[seat][0] != step - 1:
+                    assert seat in self.away, (seat, self.last[seat], step)
+                    self.away.remove(seat)
                 self.losses.setdefault(step, []).append(loss)
                 self.last[seat] = report
 
@@ -84,21 +100,40 @@ class Soak:
 
     def harm(self, seat, chance):
         child, kind = self.ranks[seat], chance.choices(["kill", "pause", "freeze"], [7, 1, 1])[0]
-        joined = self.last[seat] is not None
         if kind != "kill":
             child.freeze()
             self.wait(1.5 * LEASE if kind == "freeze" else chance.uniform(0, LEASE / 4))
             child.thaw()
         if kind == "freeze":
-            with contextlib.suppress(Dropped):  # It must be told.
-                until(lambda: self.listen([seat]) or not joined, 60)
-        if kind != "pause":
-            child.kill()
-            with contextlib.suppress(EOFError, OSError, Dropped):
-                self.listen([seat])
-            self.wait(chance.choice([0, 0.02, 0.3]) * chance.random(), but=[seat])
-            self.start(seat)
+            self.away.add(seat)  # It joins again by itself, and may skip steps once.
+        if kind == "kill":
+            self.replace([seat], chance)
         return kind
+
+    def replace(self, seats, chance):
+        for seat in seats:
+            self.ranks[seat].kill()
+            with contextlib.suppress(EOFError, OSError):
+                self.listen([seat])
+        self.wait(chance.choice([0, 0.02, 0.3]) * chance.random(), but=seats)
+        for seat in seats:
+            self.start(seat)
+
+    def kill_twice(self, first, second, chance):
+        """The second rank dies in the recovery from the first one's death, or else when that is over."""
+        self.heal()
+        points = [
+            p for p in RECOVERY if p != "soak.building" or first[0] == second[0]
+        ]  # only its replica builds
+        point = chance.choice(points)
+        self.ranks[second].send((point, chance.randint(1, RECOVERY[point])))
+        self.wait(0.2, but=[second])
+        self.ranks[first].kill()
+        end = time.monotonic() + 3
+        while (missed := self.ranks[second].join(0) is None) and time.monotonic() < end:
+            self.wait(0.02, but=[first, second])
+        self.replace([first, second], chance)
+        return f"kill {first}, and {second} {'later' if missed else f'at {point}'}"
 
 
 def main():
@@ -118,14 +153,17 @@ def main():
                 whole = chance.randrange(len(DEGREES))  # It keeps a copy of all until the job has healed.
                 for _ in range(chance.randint(1, 4)):
                     soak.wait(chance.choice([0.02, 0.2, 1]) * chance.random())
-                    if chance.random() < 0.1:
+                    seats = [s for s in soak.ranks if s[0] != whole and s != WITNESS]
+                    if (draw := chance.random()) > 0.6:
+                        what = soak.kill_twice(*chance.sample(seats, 2), chance)
+                    elif draw < 0.1:
                         store.close()
                         soak.wait(chance.random())
                         store.enter_context(Coordinator(url.rpartition("://")[2]))
                         what = "an empty store"
                         soak.wait(1)  # A rank that stalls while the store is away takes itself for dropped.
                     else:
-                        seat = chance.choice([s for s in soak.ranks if s[0] != whole and s != WITNESS])
+                        seat = chance.choice(seats)
                         what = f"{soak.harm(seat, chance)} {seat}"
                     print(f"fault {(done := next(faults))} near step {max(soak.losses)}: {what}", flush=True)
             soak.heal()

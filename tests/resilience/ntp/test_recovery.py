@@ -7,6 +7,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
 
 from resilience import Dropped, RunFinished, ntp
@@ -99,7 +100,7 @@ def freeze(_):
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
-def test_a_frozen_rank_is_dropped_and_told_when_it_wakes(spawn, url):
+def test_a_frozen_rank_that_wakes_after_the_job_has_ended_is_told(spawn, url):
     run = Run((2, 2), 6, options={"lease": 2})
     children = start(spawn, url, run, {(0, 1): ("backward", 2, freeze)})
     frozen = children.pop((0, 1))
@@ -192,3 +193,18 @@ def test_training_goes_on_without_the_store_and_recovers_once_it_is_back(spawn):
     assert children.pop((1, 1)).join() == KILLED
     with Coordinator(url.partition("://")[2] or url):
         assert_matches(run, [child.recv() for child in children.values()])
+
+
+@pytest.mark.parametrize("stalled", [[(0, 1)], [(0, 0), (0, 1), (1, 0), (1, 1)]], ids=["one", "all"])
+def test_ranks_that_were_dropped_for_a_stall_train_on(spawn, url, tmp_path, stalled):
+    run = Run((2, 2), 8, whole_at=6, reached=tmp_path / "reached", options={"lease": 2})
+    children = start(spawn, url, run, dict.fromkeys(stalled, ("between steps", 2, freeze)))
+    until(lambda: all(psutil.Process(children[s].pid).status() == psutil.STATUS_STOPPED for s in stalled), 60)
+    with Job(url) as job:
+        until(lambda: len(job.members()) == 4 - len(stalled))
+    until(lambda: len(stalled) == 4 or run.reached.exists(), 60)
+    for seat in stalled:
+        children[seat].thaw()
+    results = [child.recv() for child in children.values()]
+    assert_matches(run, results)
+    assert all(result.degrees[7] == (2, 2) for result in results)
