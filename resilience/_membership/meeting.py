@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class MeetingStore(Store):
-    """Made on the engine. Its keys last as long as the view. `ended` says why it may not be used any more."""
+    """Made on the I/O thread. Its keys last as long as the view. `ended` says why it may not be used any more."""
 
     def __init__(
         self, membership: Membership, view_id: str, ended: Callable[[], str | None], scope: str = ""

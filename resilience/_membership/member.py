@@ -62,7 +62,7 @@ class Membership(Session):
         self.duty: Callable[[], Txn | None] = lambda: None  # the owner's own record
         self._probes = Probes(self, self._on_death)
         self.writing_view = False
-        self._lease_id = 0
+        self._lease_id = self._returns = 0
         self._state = MemberState.NEW
         self._ticked = self._renewed = time.monotonic()
         self._stall = 0.0  # its length, while the member is in doubt
@@ -171,7 +171,7 @@ class Membership(Session):
         if self._state.admitted:
             self._probes.follow(self.roster, self.me, host=True)
         for member in self._dead.values():
-            self._witness.note_death(member, DIED)
+            self._witness.note_loss(member, DIED)
 
     @property
     def outage(self) -> str:
@@ -183,7 +183,7 @@ class Membership(Session):
         self._dead[member.id] = member
         try:
             if self.store is None:
-                self._witness.note_death(member, DIED)
+                self._witness.note_loss(member, DIED)
             await self.expel([member.id], DIED)
         finally:
             del self._dead[member.id]
@@ -217,6 +217,9 @@ class Membership(Session):
                     roster.apply(await store.changes())
             if record := roster.records.get(MEMBER + self.me.id):
                 self._lease_id = record.lease  # an attempt whose answer was lost may be the one that landed
+        if self._returns != self.me.returns:
+            self._returns = self.me.returns
+            self._log_return()
         self._hear(News.REGISTERED)
         self._renewed = time.monotonic()
         self._probed, self._reformed = -1, None
@@ -249,21 +252,22 @@ class Membership(Session):
         recent = time.monotonic() - self._renewed < BARRED_SECONDS  # or an exclusion may have been forgotten
         if not (why == SILENT and recent and self._may_return(roster)):
             raise self._dropped(why)
-        log.warning(
-            "%s was dropped after it had been %s, and is joining again. To avoid that, raise lease= (now %g s)",
-            me.label,
-            f"stalled for {self._stall:.1f} s (a call held the GIL, or the process was stopped)"
-            if self._stall
-            else "cut off from the job",
-            self.lease,
-        )
-        self._witness.note_departure(me, why)
-        fault_point("member.returning")
-        self.me = replace(me, returns=me.returns + 1)
+        self._witness.note_loss(me, why)
+        self.me = replace(me, returns=self._returns + 1)
         if stored != self._seat:
             self.on_return()
         elif me.standing or (me.team == TRAINER and me.world_size > 1):
             self._settle()  # nobody has rewritten the view, so all its ranks were silent
+
+    def _log_return(self) -> None:
+        how = "cut off from the job, or starved of CPU"
+        if self._stall:
+            how = f"stalled for {self._stall:.1f} s (a call held the GIL, or the process was stopped)"
+        log.warning(
+            "%s was dropped after it had been %s, and has joined again. To avoid that, raise lease= (now %g s)",
+            *(self.me.label, how, self.lease),
+        )
+        fault_point("member.returning")
 
     def _may_return(self, roster: Roster) -> bool:
         return formation.seat_free(roster, self.me, self._seat)

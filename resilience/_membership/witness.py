@@ -87,8 +87,8 @@ class Witness:
             last = roster.departed.get(member_id)
             self.note_departure(member, (last and last.gone) or SILENT)
 
-    def note_death(self, member: Member, why: str) -> None:
-        """One that this member has seen for itself, while the store is away."""
+    def note_loss(self, member: Member, why: str) -> None:
+        """One that the store has not told of. If the member turns up again, that is noted too."""
         if self._known.pop(member.id, None):
             self.note_departure(member, why)
 

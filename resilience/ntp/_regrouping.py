@@ -11,7 +11,7 @@ import anyio
 from msgspec.structs import replace
 
 from transport._link import Settings, sockets
-from transport._runtime import unless, within
+from transport._runtime import fault_point, unless, within
 
 from .._errors import GroupChanged, RunFinished, ShardLost
 from .._membership import Cause, MeetingStore, Membership, Stamp, Standing, farewell, sweep, transactions
@@ -115,6 +115,7 @@ class Regrouping:
         return sockets.parse(self.membership.me.address)[0]
 
     async def fill(self, state: State, epoch: Epoch) -> None:
+        fault_point("regrouping.filling")
         try:
             await self._while_it_lasts(lambda: self.recovery.fill(state, epoch))
         except BaseException:
@@ -140,6 +141,7 @@ class Regrouping:
                 await sweep(membership, epoch.view_id, epoch.scope)
             self._standing = replace(self._standing, ready=len(epoch.members))
             await membership.update(standing=self._standing)
+            fault_point("regrouping.ready")
             await membership.changed.until(lambda: not late())
 
         await self._while_it_lasts(wait)
@@ -222,6 +224,7 @@ class Regrouping:
             self.pending,
         )
         await self.membership.update(standing=self._standing, leaving=leaving)
+        fault_point("regrouping.posted")
 
     async def _expel(self, late: list[str]) -> None:
         """One attempt, since a verdict must not outlast an outage of the store."""

@@ -21,7 +21,7 @@ _AT_ONCE = 128  # connections, well within the usual limit of 1024 descriptors
 
 
 class Observer(Session):
-    """Lives on the engine. `timeout` bounds the wait for the store, and for each member."""
+    """Lives on the I/O thread. `timeout` bounds the wait for the store, and for each member."""
 
     def __init__(self, url: str, token: bytes, timeout: float) -> None:
         super().__init__(url, token, LEASE)

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class Core(Protocol):
-    """The part that lives on the engine."""
+    """The part that lives on the I/O thread."""
 
     async def open(self) -> None: ...
 
@@ -105,7 +105,7 @@ class Front(Generic[C]):
             return await self.call(work, undo=undo)
 
     async def read(self, function: Callable[[], T]) -> T:
-        """Run a plain function on the engine, where the state does not move."""
+        """Run a plain function on the I/O thread, where the state does not move."""
 
         async def run() -> T:
             return function()

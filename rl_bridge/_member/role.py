@@ -1,4 +1,4 @@
-"""What publishers and subscribers share on the engine: a membership, a port that serves readers, and a timer."""
+"""What publishers and subscribers share on the I/O thread: a membership, a port that serves readers, and a timer."""
 
 import abc
 import copy

@@ -36,11 +36,11 @@ T = TypeVar("T")
 
 
 class ChildError(RuntimeError):
-    """A child raised, died or ended too early. `trace` is its traceback, if it left one."""
+    """A child raised, died or ended too early. If it raised, `kind` names the class and `trace` is the traceback."""
 
-    def __init__(self, message: str, trace: str = "") -> None:
+    def __init__(self, message: str, trace: str = "", kind: str = "") -> None:
         super().__init__(message)
-        self.trace = trace
+        self.trace, self.kind = trace, kind
         if trace:
             self.add_note(trace)
 
@@ -49,6 +49,7 @@ class _Frame(msgspec.Struct, array_like=True):
     value: msgspec.Raw
     error: str = ""
     trace: str = ""
+    kind: str = ""
 
 
 class _Start(msgspec.Struct):
@@ -132,9 +133,9 @@ class Child:
                 hint = "; the machine may be out of memory" if code == -signal.SIGKILL else ""
                 raise ChildError(f"{self.name} (process {self.pid}) {how}{hint}") from None
             return
-        if frame.error:
+        if frame.kind:
             self.kill()
-            raise ChildError(f"{self.name} failed: {frame.error}", frame.trace)
+            raise ChildError(f"{self.name} failed: {frame.kind}: {frame.error}", frame.trace, frame.kind)
         self._inbox.append(frame.value)
 
 
@@ -270,7 +271,7 @@ def _run(descriptor: int) -> NoReturn:
         parent.send(function(parent, *args))
         status = 0
     except BaseException as error:
-        failure = _Frame(_raw(None), f"{type(error).__name__}: {error}", traceback.format_exc())
+        failure = _Frame(_raw(None), str(error), traceback.format_exc(), type(error).__name__)
         pipe.send_bytes(msgpack.encode(failure))
     finally:
         with contextlib.suppress(Exception):

@@ -55,7 +55,7 @@ def check_lease(lease: float) -> float:
 
 
 class Connection:
-    """Lives on the engine. After a failure, messages that had arrived are still handed out."""
+    """Lives on the I/O thread. After a failure, messages that had arrived are still handed out."""
 
     def __init__(self, sock: socket.socket, peer: str, lease: float) -> None:
         self.peer = peer

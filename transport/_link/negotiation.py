@@ -13,7 +13,7 @@ import anyio
 import msgspec
 import torch
 
-from .._runtime import CPU, BackendUnavailable, PeerLost, Tasks, current, in_thread
+from .._runtime import CPU, BackendUnavailable, PeerLost, Tasks, current, descriptors, in_thread
 from ..backends import Attendance, Backend
 from . import fallback, registry, sockets
 from .connection import LEASE, Connection, check_lease
@@ -235,6 +235,8 @@ class _Attempt:
             if isinstance(error, _PeerFailed):
                 return ""
             log.debug("%s did not open", name, exc_info=True)
+            if descriptors.ran_out(error):
+                return str(descriptors.shortage("the process", descriptors.limit()))
             plain = isinstance(error, BackendUnavailable | OSError | PeerLost)
             return str(error) if plain else f"{type(error).__name__}: {error}"
         return None

@@ -1,7 +1,7 @@
 """The thread that runs all I/O, and the two ways into it: `call` (asyncio or trio) and `call_blocking`.
 
 Training and decoding block the caller's loop for seconds, so heartbeats and transfers cannot live on it.
-One engine serves the whole process. It starts with its first user and stops with its last.
+One such thread serves the whole process. It starts with its first user and stops with its last.
 """
 
 import asyncio
@@ -32,7 +32,7 @@ _EXIT_SECONDS = 5.0
 
 
 def current() -> "IoThread":
-    """The engine whose thread this is."""
+    """The `IoThread` that this code runs on."""
     engine: IoThread = _local.engine
     return engine
 
@@ -111,12 +111,12 @@ class IoThread:
         cls._lock, cls._shared = threading.Lock(), None  # threads do not survive a fork
 
     def soon(self, function: Callable[..., object], *args: object) -> None:
-        """Run a plain function on the engine. From any thread."""
-        with contextlib.suppress(RuntimeError):  # the engine has stopped, and with it all that it served
+        """Run a plain function on the I/O thread. From any thread."""
+        with contextlib.suppress(RuntimeError):  # the I/O thread has stopped, and with it all that it served
             self._loop.call_soon_threadsafe(function, *args, context=contextvars.Context())
 
     def spawn(self, function: Callable[[], Awaitable[None]]) -> None:
-        """Start a task. From the engine's thread."""
+        """Start a task. From the I/O thread."""
 
         async def run() -> None:
             await function()
@@ -128,7 +128,7 @@ class IoThread:
     async def call(
         self, function: Callable[[], Awaitable[T]], *, undo: Undo[T] | None = None, shield: bool = False
     ) -> T:
-        """Run `function` on the engine. When a cancellation is raised here, the function has ended.
+        """Run `function` on the I/O thread. When a cancellation is raised here, the function has ended.
 
         `undo` takes back a result that was ready just as the caller gave up. `shield` is for clean-ups, which
         run to their end, and which a forked child skips.
@@ -182,7 +182,7 @@ class IoThread:
             with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
                 runner.run(self._stopping.wait())
         finally:
-            for future in list(self._calls):  # made by another thread while the engine was stopping
+            for future in list(self._calls):  # made by another thread while the I/O thread was stopping
                 _refuse(future)
 
 
@@ -216,7 +216,7 @@ class _Call(Generic[T]):
         self.future: Future[T] = Future()
         self._engine, self._function, self._undo = engine, function, undo
         self._scope: anyio.CancelScope | None = None
-        engine._calls.add(self.future)  # before the check, so that a stopping engine sees one or the other
+        engine._calls.add(self.future)  # before the check, so that a stopping thread sees one or the other
         self.future.add_done_callback(engine._calls.discard)
         if engine.inherited or engine._stopping.is_set():
             _refuse(self.future)
@@ -238,7 +238,7 @@ class _Call(Generic[T]):
                 self.future.set_result(await self._function())
                 return
             self.future.set_exception(InterruptedError("the call was withdrawn"))
-        except asyncio.CancelledError:  # the engine is stopping, which is not the caller's cancellation
+        except asyncio.CancelledError:  # the I/O thread is stopping, which is not the caller's cancellation
             _refuse(self.future)
         except BaseException as error:
             self.future.set_exception(error)

@@ -1,4 +1,4 @@
-"""The beginning and the end of a recorder's life on the engine. Each leaves a dump, however short the run."""
+"""The beginning and the end of a recorder's life on the I/O thread. Each leaves a dump, however short the run."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What code on the engine's thread is built from: owned tasks, change signals and blocking work."""
+"""What code on the I/O thread is built from: owned tasks, change signals and blocking work."""
 
 import asyncio
 import logging

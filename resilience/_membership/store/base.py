@@ -45,7 +45,7 @@ class Changes(msgspec.Struct, frozen=True):
 
 
 class Store(abc.ABC):
-    """One connection to one job's keys, used on the engine by several tasks at once.
+    """One connection to one job's keys, used on the I/O thread by several tasks at once.
 
     When the store cannot be reached, or has not answered for a lease, every method raises `PeerLost`, and the
     owner opens a new connection. Leases outlive connections, and do not run out while the store is down.

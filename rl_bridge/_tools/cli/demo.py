@@ -64,7 +64,7 @@ def demo(
         try:
             run(supervisor, console, model, tp, steps)
         except ChildError as error:
-            explained = DemoError.__name__ in str(error)  # A traceback would add nothing.
+            explained = error.kind == DemoError.__name__  # A traceback would add nothing.
             fail(str(error) if explained else f"{error}\n{error.trace}".strip())
         except (DemoError, TimeoutError) as error:
             fail(str(error))

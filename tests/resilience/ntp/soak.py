@@ -18,19 +18,14 @@ import torch
 from rl_bridge.blocking import Coordinator
 from tests.chaos.leaks import usage
 from tests.procs import Child, until
-from transport._runtime import fault_point, inject
+from transport._runtime import inject
 
 from . import mlp
 
 DEGREES, LEASE = (3, 2, 2), 5
 WITNESS = 0, 0  # never harmed, so that a leak has time to show
 # Places in a recovery, and how often a rank may pass each in one.
-RECOVERY = {"meeting.key_found": 12, "soak.building": 1}
-
-
-def build(place):
-    fault_point("soak.building")
-    return mlp.build(place)
+RECOVERY = {"regrouping.posted": 1, "meeting.key_found": 6, "regrouping.filling": 1, "regrouping.ready": 1}
 
 
 def die_at(point, passes):
@@ -44,7 +39,7 @@ def train(parent, url, replica, rank):
     logging.basicConfig(format=f"%(asctime)s {replica}.{rank} %(message)s")
     logging.getLogger("resilience").setLevel(logging.INFO)
     options = {"degrees": DEGREES, "replica": replica, "rank": rank, "lease": LEASE, "bucket_bytes": 200}
-    with mlp.trainer_for(url, build=build, **options) as trainer, contextlib.ExitStack() as traps:
+    with mlp.trainer_for(url, **options) as trainer, contextlib.ExitStack() as traps:
         while True:
             match parent.poll() and parent.recv():
                 case "usage":
@@ -122,10 +117,8 @@ class Soak:
     def kill_twice(self, first, second, chance):
         """The second rank dies in the recovery from the first one's death, or else when that is over."""
         self.heal()
-        points = [
-            p for p in RECOVERY if p != "soak.building" or first[0] == second[0]
-        ]  # only its replica builds
-        point = chance.choice(points)
+        resharding = first[0] == second[0]  # Otherwise the second rank keeps the state that it has.
+        point = chance.choice([point for point in RECOVERY if resharding or point != "regrouping.filling"])
         self.ranks[second].send((point, chance.randint(1, RECOVERY[point])))
         self.wait(0.2, but=[second])
         self.ranks[first].kill()

@@ -52,7 +52,7 @@ class _File:
 
 
 class Dumper:
-    """Called from the engine. The thread starts with the first recorder that has somewhere to go."""
+    """Called from the I/O thread. The thread starts with the first recorder that has somewhere to go."""
 
     def __init__(self) -> None:
         self._files: dict[BaseRecorder[Any], _File] = {}
