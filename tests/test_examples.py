@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 from bench.hosts import Network, enter
+from rl_bridge._tools.bench.transport.rollouts import ray_environment
 from tests import ROOT
 
 
@@ -52,15 +53,15 @@ def test_the_asynchronous_loop_learns_within_its_bound():
     assert float(steps[-1][1]) > 0.7
 
 
-def run_ray(parent, namespace):
+def run_ray(parent, namespace, home):
     enter(namespace)
-    with running("examples/ray_actors.py", RAY_USAGE_STATS_ENABLED="0", RAY_ADDRESS="local") as process:
+    with running("examples/ray_actors.py", RAY_ADDRESS="local", **ray_environment(home)) as process:
         return output(process)
 
 
-def test_ray_restarts_the_generator_and_it_catches_up(spawn):
-    with Network() as network:  # Ray listens on every interface and probes for cloud services
-        text = spawn(run_ray, network.add().path).recv(170)
+def test_ray_restarts_the_generator_and_it_catches_up(spawn, tmp_path):
+    with Network() as network:  # Ray listens on every interface
+        text = spawn(run_ray, network.add().path, str(tmp_path)).recv(170)
     assert "version 1: weight 1.0, restarted False" in text
     assert "version 3: weight 3.0, restarted True" in text
 

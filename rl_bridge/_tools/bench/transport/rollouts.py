@@ -129,21 +129,25 @@ def _put(parent: Parent, url: str, sender: int, rounds: int) -> None:
 def ray_queue(supervisor: Supervisor, rounds: int) -> FanIn:
     if importlib.util.find_spec("ray") is None:
         return FanIn("ray_queue", absent="pip install ray")
-    # Ray asks the clouds' metadata services where it runs, also with its statistics off, unless it finds this file.
     with tempfile.TemporaryDirectory(prefix="ray") as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        env = {
-            "HOME": home,
-            "PYTHONUSERBASE": site.getuserbase(),
-            "RAY_BACKEND_LOG_LEVEL": "error",
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only
-        }
         try:
-            child = supervisor.start("Ray's driver", _drive_ray, home, rounds, env=env)
+            child = supervisor.start("Ray's driver", _drive_ray, home, rounds, env=ray_environment(home))
             return child.recv(FanIn)
         finally:
             supervisor.kill_all()
+
+
+def ray_environment(home: str) -> dict[str, str]:
+    """Variables that keep Ray to this host, with an empty folder as its home."""
+    # Unless it finds this file, Ray asks the clouds' metadata services where it runs, even with statistics off.
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    return {
+        "HOME": home,
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_BACKEND_LOG_LEVEL": "error",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on any system
+    }
 
 
 class _RaySender:
