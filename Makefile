@@ -7,6 +7,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint c
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: demo test lint test-gpu test-rdma test-engines test-vllm test-vllm-oldest test-sglang chaos simulate
+.PHONY: test-frameworks test-trl test-verl
 
 demo: .venv/demo-ready
 	$(BIN)/rl-bridge demo $(ARGS)
@@ -38,6 +39,12 @@ test-engines: test-vllm test-vllm-oldest test-sglang
 test-vllm test-vllm-oldest test-sglang: test-%: .venv-%/ready
 	tests/engines/run.sh .venv-$*/bin/pytest tests/engines --timeout 900 -q $(ARGS)
 
+test-frameworks: test-trl test-verl
+
+test-trl test-verl: test-%: .venv-%/ready
+	PATH=$(CURDIR)/.venv-$*/bin:$$PATH RAY_USAGE_STATS_ENABLED=0 \
+		tests/engines/run.sh pytest tests/frameworks/test_$*.py --timeout 900 -q $(ARGS)
+
 chaos: .venv/test-ready
 	.ci/install-etcd
 	$(BIN)/python -m tests.chaos --faults 500 $(ARGS)
@@ -56,8 +63,8 @@ $(BIN)/pip:
 	$(INSTALL) --editable ".[test]"
 	touch $@
 
-# An engine brings its own torch, so it cannot share .venv or constraints.txt.
-.venv-vllm/ready .venv-vllm-oldest/ready .venv-sglang/ready: .venv-%/ready: pyproject.toml tests/engines/install.py
+# An engine or a framework brings its own torch, so it cannot share .venv or constraints.txt.
+.venv-%/ready: pyproject.toml tests/engines/install.py
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/python tests/engines/install.py $*
 	touch $@

@@ -3,6 +3,8 @@
 import argparse
 import ast
 import inspect
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -13,10 +15,11 @@ _FOLDER = Path(__file__).parent
 
 
 def benchmarks() -> dict[str, tuple[str, list[str]]]:
-    """Each one's summary, and its arguments for Python. Any module here that can be run is one."""
+    """Each one's summary, and its command. Any module here that can be run is one."""
     found = {}
     for function in (command.callback for command in app.registered_commands):
         program = [
+            sys.executable,
             "-c",
             "from rl_bridge._tools.cli import main; main()",
             "bench",
@@ -27,7 +30,13 @@ def benchmarks() -> dict[str, tuple[str, list[str]]]:
     for file in sorted({*_FOLDER.glob("*.py"), *_FOLDER.glob("*/__main__.py")} - {Path(__file__)}):
         if 'if __name__ == "__main__"' in (source := file.read_text()):
             name = file.parent.name if file.stem == "__main__" else file.stem
-            found[name] = ast.get_docstring(ast.parse(source)), ["-m", f"bench.{name}"]
+            python = shlex.quote(sys.executable)
+            if own := re.search(r'^ENVIRONMENT = "(.+)"', source, re.MULTILINE):  # it needs an engine
+                python = f"make -s .venv-{own[1]}/ready && tests/engines/run.sh .venv-{own[1]}/bin/python"
+            found[name] = (
+                ast.get_docstring(ast.parse(source)),
+                ["sh", "-c", f'{python} -m bench.{name} "$@"', "sh"],
+            )
     return found
 
 
@@ -44,7 +53,7 @@ def main() -> None:
     failed = []
     for name in known if args.name == "all" else [args.name]:
         print(f"== {name}", file=sys.stderr, flush=True)
-        if subprocess.run([sys.executable, *known[name][1], *args.options], cwd=_FOLDER.parent).returncode:
+        if subprocess.run([*known[name][1], *args.options], cwd=_FOLDER.parent).returncode:
             failed.append(name)
     sys.exit(f"failed, or missed a target: {', '.join(failed)}" if failed else 0)
 

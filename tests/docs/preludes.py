@@ -24,6 +24,7 @@ from tests.rl_bridge import toy_engine
 from . import pages
 
 NOT_RUN = {
+    ("trl.md", "synced("): "needs TRL; tests/frameworks covers it",
     ("engines.md", "WeightTransferTrainerFactory"): "needs vLLM; tests/engines covers that interface",
 }
 PRELUDES = {}
