@@ -42,8 +42,7 @@ test-vllm test-vllm-oldest test-sglang: test-%: .venv-%/ready
 test-frameworks: test-trl test-verl
 
 test-trl test-verl: test-%: .venv-%/ready
-	PATH=$(CURDIR)/.venv-$*/bin:$$PATH RAY_USAGE_STATS_ENABLED=0 \
-		tests/engines/run.sh pytest tests/frameworks/test_$*.py --timeout 900 -q $(ARGS)
+	PATH=$(CURDIR)/.venv-$*/bin:$$PATH tests/engines/run.sh pytest tests/frameworks/test_$*.py --timeout 900 -q $(ARGS)
 
 chaos: .venv/test-ready
 	.ci/install-etcd

@@ -16,7 +16,12 @@ ROLLOUT = RolloutConfig(name="vllm", tensor_model_parallel_size=1, checkpoint_en
 
 
 @pytest.fixture
-def cluster():
+def cluster(tmp_path, monkeypatch):
+    # Without this file Ray probes for cloud services, even with its usage statistics off.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     options = {"include_dashboard": False, "_node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
     ray.init(num_cpus=5, runtime_env={"env_vars": {"PYTHONPATH": str(ROOT)}}, **options)
     yield
