@@ -28,7 +28,7 @@ def digest(bits: torch.Tensor) -> torch.Tensor:
 def train(parent: Parent, workload: Workload) -> None:
     """REINFORCE on the demo's task, with fresh samples at each step and fp32 master weights."""
     from rl_bridge._tools.demo.checkpoint import find, load_model
-    from rl_bridge._tools.demo.task import Sums
+    from rl_bridge._tools.demo.task import NEW_TOKENS, Sums, batch
     from rl_bridge._tools.demo.trainer import _loss
 
     folder, tokenizer = find(workload.name)
@@ -41,18 +41,17 @@ def train(parent: Parent, workload: Workload) -> None:
 
     steps, before = {}, published()
     for step in range(STEPS):
-        request = task.request(step)
         torch.manual_seed(step)
-        tokens, cache, sampled = torch.tensor(request.prompts), None, []
+        tokens, cache, sampled = torch.tensor(task.prompts), None, []
         with torch.no_grad():
-            for _ in range(request.max_new_tokens):
+            for _ in range(NEW_TOKENS):
                 output = model(tokens, cache=cache, use_cache=True, logits_to_keep=1)
                 tokens, cache = output.logits[:, -1].softmax(-1).multinomial(1), output.cache
                 sampled.append(tokens)
-        _, rollouts = task.score(torch.cat(sampled, 1).tolist())
+        rollouts = task.score(torch.cat(sampled, 1).tolist())
         if not any(rollout.advantage for rollout in rollouts):
             raise ValueError(f"every sample of step {step} has the same reward, so there is no gradient")
-        _loss(model, rollouts, torch.device("cpu")).backward()
+        _loss(model, batch(rollouts), torch.device("cpu")).backward()
         optimizer.step()
         optimizer.zero_grad()
 
