@@ -34,7 +34,7 @@ class Intake(Lendable):
         self.id = secrets.token_bytes(8)
         self.route, self.stamp, self.writer = route, stamp, writer
         # Staging that holds any mix of this base and later versions is put right by a delta from the base.
-        self.base = route.base if route.base != stamp and route.ready and not writer else None
+        self.base = route.base if route.base != stamp and not writer else None
         self.have = np.zeros(len(route.uses), bool)
         self.damaged = False  # then it asks for no more deltas
         self.wire_bytes = self.dense_bytes = 0
@@ -51,7 +51,7 @@ class Intake(Lendable):
         if self.writer:
             await in_thread(route.window)
         elif not route.ready:
-            self.damaged |= route.staging is not None
+            self.base = None
             await in_thread(route.staged)
 
     def end(self) -> Landing:

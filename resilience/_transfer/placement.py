@@ -14,6 +14,9 @@ import torch
 from transport._runtime import CPU, Buffer, fault_point
 from transport._runtime.cuda import streams
 
+from .._layout import Layout
+from .shard_buffer import ShardBuffer
+
 log = logging.getLogger("rl_bridge")
 _SPARE = 512 << 20  # bytes of a GPU that are left for the backends' slots and for fragmentation
 
@@ -66,22 +69,32 @@ class Place:
         device = chosen or home
         return cls(device, pinned=device.type == "cpu" and home.type == "cuda")
 
-    def allocate(self, nbytes: int, total: int) -> Buffer:
+    def staging(self, nbytes: int, total: int) -> Buffer:
         """One route's part of the `total` that this rank stages. Raises MemoryError."""
         fault_point("staging.allocating")
-        try:
-            if self.device.type != "cpu":
-                return Buffer(nbytes, self.device)
-            with _host.promise(nbytes):
-                buffer = Buffer(nbytes, self.device, pinned=self.pinned)
+        with self._fitting(nbytes, f"staging needs {total / 2**20:.0f} MiB", "staging"):
+            buffer = Buffer(nbytes, self.device, pinned=self.pinned)
+            if self.device.type == "cpu":
                 buffer.tensor.numpy()[:: mmap.PAGESIZE] = 0
+            return buffer
+
+    def snapshot(self, layout: Layout) -> ShardBuffer:
+        """Raises MemoryError."""
+        with self._fitting(layout.nbytes, f"a snapshot needs {layout.nbytes / 2**20:.0f} MiB", "snapshot"):
+            return ShardBuffer.allocate(layout, self.device, pinned=self.pinned)
+
+    @contextlib.contextmanager
+    def _fitting(self, nbytes: int, need: str, option: str) -> Iterator[None]:
+        on_host = self.device.type == "cpu"
+        try:
+            with _host.promise(nbytes) if on_host else contextlib.nullcontext():
+                yield
         except (MemoryError, RuntimeError, OSError) as error:
-            elsewhere = "" if self.device.type == "cpu" else 'staging_device="cpu" or '
+            elsewhere = "" if on_host else f'{option}_device="cpu" or '
             raise MemoryError(
-                f"staging needs {total / 2**20:.0f} MiB on {self.device}, and that does not fit ({error}); "
-                f"free some memory, use more generator ranks, or pass {elsewhere}staging=False"
+                f"{need} on {self.device}, and that does not fit ({error}); "
+                f"free some memory, use more ranks, or pass {elsewhere}{option}=False"
             ) from error
-        return buffer
 
 
 def free_memory(device: torch.device) -> int | None:

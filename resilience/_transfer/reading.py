@@ -118,7 +118,7 @@ class Reading:
             self._holding.stamp,
             self._holding.digest,
             only=None if only == [(0, len(intake.have))] else only,
-            base=None if intake.damaged else intake.base,
+            base=intake.base if route.ready and not intake.damaged else None,
             window=WINDOW if intake.writer else 0,
             on_gpu=streams.gpu(route.place.device) is not None,
             busy=route.staging is not None and route.wanted.nbytes >= LONG_ROUTE and gil_is_busy(),

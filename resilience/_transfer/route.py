@@ -45,7 +45,7 @@ class Route:
         """Runs on a worker, unless it is `ready`. Raises MemoryError."""
         if (old := self.staging) and not old.buffer.abandoned:
             return old
-        buffer = self.place.allocate(self.wanted.nbytes, self._total)
+        buffer = self.place.staging(self.wanted.nbytes, self._total)
         if old:  # a read that could not be cancelled may still write there
             Copies([(buffer.tensor, old.buffer.tensor)]).run()
         self.staging, self.base = self._over(buffer, 0, len(self.uses)), None
@@ -55,7 +55,7 @@ class Route:
         """Room for one batch, in place of staging. Runs on a worker. Raises MemoryError."""
         if self._window is None or self._window.abandoned:
             nbytes = max(min(WINDOW, self.wanted.nbytes), int(self.wanted.sizes.max()))
-            self._window, self._windows = self.place.allocate(nbytes, nbytes), {}
+            self._window, self._windows = self.place.staging(nbytes, nbytes), {}
         return self._window
 
     def in_window(self, start: int, stop: int) -> Staging:

@@ -65,7 +65,7 @@ class Snapshotter:
         if snapshot is None:
             if not place.pinned:  # the process may have grown since
                 place = Place.beside(place.device, layout.nbytes, self._device)
-            snapshot = ShardBuffer.allocate(layout, place.device, pinned=place.pinned)
+            snapshot = place.snapshot(layout)
         sources = list(prepared.copied.flat())
         copies = Copies.between(list(snapshot.flat())[: len(sources)], sources)  # what is computed comes last
         ready.wait()

@@ -1,9 +1,11 @@
 """A sync does no Python for each piece, and blames neither side for the other's limits."""
 
+import contextlib
 import resource
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,7 +15,9 @@ from resilience._transfer.delta_policy import DeltaChoice
 from rl_bridge import Shard
 from rl_bridge.blocking import Publisher, Subscriber
 from tests.rl_bridge.actors import MIB, blank, full, holds
+from transport import PeerLost
 from transport._runtime import inject
+from transport.backends._tcp import Tcp
 
 
 def _count_calls(parent, url, options, staging):
@@ -153,6 +157,14 @@ def test_staging_that_does_not_fit_is_a_local_error_at_once(spawn, url):
         assert generator.recv() == (2, True)
 
 
+def test_a_snapshot_that_does_not_fit_is_an_error_and_not_a_kill(url, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=4 * MIB))
+    with Publisher(url) as publisher:
+        with pytest.raises(MemoryError, match=r"a snapshot needs 8 MiB on cpu.*snapshot=False"):
+            publisher.publish(full(1, 8), version=1)
+        assert publisher.publish(full(1), version=1).version == 1
+
+
 def test_a_trainer_that_pauses_in_a_read_does_not_make_its_reader_slow(cluster):
     options = {"backend": "tcp", "mib": 8, "lease": 3}
     (trainer,), (generator,) = cluster.trainers(min_rate=64 * MIB, **options), cluster.group("g", **options)
@@ -164,6 +176,33 @@ def test_a_trainer_that_pauses_in_a_read_does_not_make_its_reader_slow(cluster):
         time.sleep(1.4)
         trainer.thaw()
         assert (generator.result(), trainer.wait().delivered) == (version, ["g"])
+
+
+@pytest.mark.parametrize("staging", [True, False])
+def test_memory_that_a_failed_read_may_still_write_is_never_used_again(url, monkeypatch, staging):
+    recv, abandoned = Tcp.recv, []
+
+    def one_sided(self, payload):
+        if len(abandoned) < version - 1:
+            payload.buffer.abandoned = True
+            abandoned.append(payload.buffer)
+            raise PeerLost("a read that cannot be cancelled")
+        recv(self, payload)
+        for buffer in abandoned:
+            buffer.tensor.fill_(7)
+
+    monkeypatch.setattr(Tcp, "recv", one_sided)
+    target = blank()
+    with (
+        Subscriber(url, target, staging=staging) as subscriber,
+        Publisher(url, backend="tcp", delta=False) as publisher,
+    ):
+        for version in 1, 2, 3:
+            publisher.publish(full(version), version=version)
+            with contextlib.suppress(PeerLost):  # without staging, the caller has to try again
+                subscriber.sync(version, timeout=20)
+            assert (subscriber.sync(version, timeout=20), holds(target, version)) == (version, True)
+    assert len(abandoned) == 2
 
 
 def test_auto_stays_dense_where_deltas_take_longer(url):
