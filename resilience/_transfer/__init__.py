@@ -1,11 +1,15 @@
-"""How boxes move between processes: holdings, the read server and client, fetching, staging and deltas."""
+"""How boxes move between processes.
+
+A `Fetcher` plans routes against the holders of a version, and `Serving` answers for a holder. Each route is
+compiled once (`wanted`, `route`), and then moves as batches of flat bytes, dense or as deltas (`changes`).
+"""
 
 from .changes import Frozen
 from .delta_policy import DeltaPolicy
 from .fetcher import Fetched, Fetcher, Request
 from .glance import Glance, Recall, glance
 from .live import CHANGED, InPlace, Live
-from .placement import Place, free_memory
+from .placement import MemoryPlace, free_memory
 from .protocol import Read, Refused
 from .read_client import ReadClient
 from .read_clients import ReadClients
@@ -30,9 +34,9 @@ __all__ = [
     "Lendable",
     "Live",
     "Loan",
+    "MemoryPlace",
     "Meter",
     "Narrowing",
-    "Place",
     "Read",
     "ReadClient",
     "ReadClients",

@@ -23,7 +23,7 @@ from .._membership import Stamp
 from . import delta as _delta
 from .protocol import Patch, Spans
 from .shard_buffer import ShardBuffer
-from .snapshot_refs import Basis, Delta, Lendable, Loan, Parcel
+from .snapshot_refs import Basis, Delta, Lendable, Loan, PackedBatch
 from .wanted import Scratch, Wanted
 
 _TILE = 16 << 20  # bytes that are compared at a time
@@ -33,7 +33,7 @@ _THREADS = max(1, min(8, (os.cpu_count() or 1) // 4))  # besides those that send
 _HASHED_ON_HOST, _HASHED_ON_GPU = 2 << 20, 64 << 20  # bytes at a time
 
 
-class Step:
+class ChangeScan:
     """Where one snapshot differs from the one before it, tile by tile."""
 
     def __init__(self, old: Buffer, new: Buffer, unit: int, base: int) -> None:
@@ -42,20 +42,24 @@ class Step:
         self._buffers: tuple[Buffer, Buffer] | None = (old, new)
         if old.tensor.device != new.tensor.device:  # one had no room on the GPU
             self.give_up()
-        self._found: dict[int, _delta.Changes] = {}
+        self._found: dict[int, _delta.Differences] = {}
         self._claims = [threading.Lock() for _ in range(0, len(new.tensor), _TILE)]
 
-    def changes(self, start: int, stop: int) -> _delta.Changes:
+    def changes(self, start: int, stop: int) -> _delta.Differences:
         """Those in the tiles that these bytes touch. Whoever needs a tile first scans it."""
         tiles = range(start // _TILE, -(-stop // _TILE))
         for wait in False, True:
             for tile in tiles:
                 self._scan(tile, wait=wait)
         found = [
-            self._found.get(tile) or _shifted(_delta.Changes.everything(_TILE), tile * _TILE)
+            self._found.get(tile) or _shifted(_delta.Differences.everything(_TILE), tile * _TILE)
             for tile in tiles
         ]
-        return found[0] if len(found) == 1 else _delta.Changes(*map(np.concatenate, zip(*found, strict=True)))
+        return (
+            found[0]
+            if len(found) == 1
+            else _delta.Differences(*map(np.concatenate, zip(*found, strict=True)))
+        )
 
     def give_up(self) -> None:
         self._buffers = None
@@ -99,12 +103,12 @@ class Frozen(Lendable):
         super().__init__(stock.layout, stock.buffer)
         self.stock = stock
         self.run: int | None = None
-        self._steps: list[Step] = []  # newest first
+        self._steps: list[ChangeScan] = []  # newest first
         self._deltas: dict[tuple[bytes, int, int, Basis], Delta | None] = {}
 
-    def follow(self, previous: "Frozen", base: int) -> tuple[Step, list[Loan]]:
+    def follow(self, previous: "Frozen", base: int) -> tuple[ChangeScan, list[Loan]]:
         """Begin to compare this with the snapshot before it, of version `base`."""
-        step = Step(previous.buffer, self.buffer, _unit(self.layout), base)
+        step = ChangeScan(previous.buffer, self.buffer, _unit(self.layout), base)
         self._steps, room = [step], max(_HISTORY_BYTES, self.layout.nbytes // 16)
         for older in previous._steps[: _STEPS - 1]:
             if (room := room - older.nbytes) < 0:
@@ -115,11 +119,11 @@ class Frozen(Lendable):
     def has_deltas(self, base: Stamp) -> bool:
         return base.run == self.run and any(step.base == base.version for step in self._steps)
 
-    def pack(self, wanted: Wanted, start: int, stop: int, basis: Basis | None, grain: int) -> Parcel:
+    def pack(self, wanted: Wanted, start: int, stop: int, basis: Basis | None, grain: int) -> PackedBatch:
         batches, span = wanted.batches(self.stock, self.buffer, wanted.table), wanted.span(start, stop)
         whole = batches.payload(span)
         if basis is None:
-            return Parcel(whole)
+            return PackedBatch(whole)
         if (key := (wanted.digest, start, stop, basis)) not in self._deltas:
             blob, dense = self._encode(whole.table, basis.stamp.version)
             self._deltas[key] = None
@@ -130,7 +134,7 @@ class Frozen(Lendable):
                 fault_point("delta.encoded", blob)
                 self._deltas[key] = Delta(Patch(dense, len(blob), checksum, parallel), blob)
         delta = self._deltas[key]
-        return Parcel(batches.payload(*delta.patch.dense), delta) if delta else Parcel(whole)
+        return PackedBatch(batches.payload(*delta.patch.dense), delta) if delta else PackedBatch(whole)
 
     def _encode(self, table: RangeTable, base: int) -> tuple[bytearray, Spans]:
         """The new values of single elements since `base`, and the spans that must go dense."""
@@ -158,16 +162,16 @@ class Frozen(Lendable):
         return checksum.digest()
 
 
-def _shifted(changes: _delta.Changes, by: int) -> _delta.Changes:
-    return _delta.Changes(changes.offsets + by, changes.dense + by)
+def _shifted(changes: _delta.Differences, by: int) -> _delta.Differences:
+    return _delta.Differences(changes.offsets + by, changes.dense + by)
 
 
-def _union(one: _delta.Changes, other: _delta.Changes) -> _delta.Changes:
+def _union(one: _delta.Differences, other: _delta.Differences) -> _delta.Differences:
     offsets = np.sort(np.concatenate([one.offsets, other.offsets]), kind="stable")  # which merges sorted runs
     starts, stops = np.sort(np.concatenate([one.dense, other.dense]), axis=0).T
     gaps = np.flatnonzero(starts[1:] > stops[:-1])
     dense = np.stack([np.append(starts[:1], starts[gaps + 1]), np.append(stops[gaps], stops[-1:])], axis=1)
-    return _delta.Changes(offsets[np.diff(offsets, prepend=-1) > 0], dense)
+    return _delta.Differences(offsets[np.diff(offsets, prepend=-1) > 0], dense)
 
 
 def _unit(layout: Layout) -> int:

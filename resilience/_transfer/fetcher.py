@@ -20,7 +20,7 @@ from .._layout import Layout, Missing, Needs, check, check_comparable, planner, 
 from .._membership import TRAINER, Holding, Member, Membership
 from .intake import Intake, Writer
 from .live import CHANGED, Live
-from .placement import Place
+from .placement import MemoryPlace
 from .protocol import Refused
 from .read_clients import ReadClients
 from .reading import Reading
@@ -43,7 +43,7 @@ class _Step:
 @dataclass(frozen=True)
 class Request:
     target: Target
-    place: Place
+    place: MemoryPlace
     holdings: Sequence[Holding]
     strict: bool
     own: Live | None
@@ -61,6 +61,8 @@ class Fetched:
 
 
 class Fetcher:
+    """A reader's plans, staging and links, which it keeps from one version to the next."""
+
     def __init__(self, membership: Membership, settings: Settings, *, serve: bool) -> None:
         self.sources = ReadClients(membership, settings)
         self.intakes: dict[bytes, Intake] = {}  # of the last fetch

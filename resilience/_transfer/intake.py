@@ -18,7 +18,7 @@ from . import delta as _delta
 from .protocol import Batch, Patch, Refused
 from .read_client import ReadClient
 from .route import WINDOW, Route, Staging
-from .snapshot_refs import Basis, Delta, Lendable, Meter, Parcel
+from .snapshot_refs import Basis, Delta, Lendable, Meter, PackedBatch
 from .staging import Landing
 from .wanted import Wanted, in_order
 
@@ -155,15 +155,15 @@ class Intake(Lendable):
             return min([stop, *(first for first in list(self._deltas) if first > start)])
         return stop
 
-    def pack(self, wanted: Wanted, start: int, stop: int, basis: Basis | None, grain: int) -> Parcel:
+    def pack(self, wanted: Wanted, start: int, stop: int, basis: Basis | None, grain: int) -> PackedBatch:
         staging: Staging | None = self.route.staging
         if staging is None or self.writer:
             raise Refused(Failure(Fault.UNAVAILABLE, "it keeps no staging"))
         batches = wanted.batches(staging, staging.buffer, wanted.within(self.route.wanted).table)
         end, delta = self._deltas.get(start, (None, None))
         if delta and basis and end == stop and wanted.digest == self.route.wanted.digest:
-            return Parcel(batches.payload(*delta.patch.dense), delta)
-        return Parcel(batches.payload(wanted.span(start, stop)))
+            return PackedBatch(batches.payload(*delta.patch.dense), delta)
+        return PackedBatch(batches.payload(wanted.span(start, stop)))
 
 
 def blob_payload(delta: Delta) -> Payload:

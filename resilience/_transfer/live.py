@@ -23,7 +23,7 @@ from .fingerprints import Fill, Fingerprinter, Group
 from .glance import memory_of
 from .protocol import Refused
 from .shard_buffer import ShardBuffer
-from .snapshot_refs import Basis, Lendable, Parcel
+from .snapshot_refs import Basis, Lendable, PackedBatch
 from .wanted import Scratch, Wanted
 
 log = logging.getLogger("rl_bridge")
@@ -130,7 +130,7 @@ class Live(Lendable):
         most = _ON_HOST if self._device.type == "cpu" else _ON_GPU
         return min(stop, max(start + 1, wanted.reach(start, most)))
 
-    def pack(self, wanted: Wanted, start: int, stop: int, basis: Basis | None, grain: int) -> Parcel:
+    def pack(self, wanted: Wanted, start: int, stop: int, basis: Basis | None, grain: int) -> PackedBatch:
         self._require(self.valid)
         reader = self._grouping.readers.setdefault(wanted, _Reader())
         if (start, stop) not in reader.batches:
@@ -142,7 +142,7 @@ class Live(Lendable):
             reader.batches[start, stop] = payload, self._cuts(wanted, start, stop, window)
         payload, cuts = reader.batches[start, stop]
         self._require(all(map(self._run, cuts)))
-        return Parcel(payload)
+        return PackedBatch(payload)
 
     def copy(self, wanted: Wanted, into: Buffer) -> None:
         """Copy a whole route, and raise `Refused` unless it is what was fingerprinted. Runs on a worker."""

@@ -48,7 +48,7 @@ _host = _HostMemory()
 
 
 @dataclass(frozen=True)
-class Place:
+class MemoryPlace:
     """Where snapshots or staging are."""
 
     device: torch.device
@@ -57,7 +57,7 @@ class Place:
     @classmethod
     def beside(
         cls, home: torch.device, nbytes: int, chosen: torch.device | None = None, peak: int = 0
-    ) -> "Place":
+    ) -> "MemoryPlace":
         """The weights' own device, unless it is a GPU without that much room beyond this process's peak.
 
         The caller's `chosen` device always wins. `peak` is what the process is expected to reach at least.

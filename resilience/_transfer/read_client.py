@@ -28,6 +28,8 @@ class _Mapping:
 
 
 class ReadClient:
+    """Asks one holder for routes, and keeps the snapshots that it has mapped."""
+
     def __init__(self, link: Link, member: str) -> None:
         self.link, self.member = link, member
         self.rate: float | None = None  # of the last streamed read, in bytes a second

@@ -4,7 +4,7 @@ from transport._runtime import DTYPES, Buffer, Copies, RangeTable, typed
 
 from .._layout import Layout, Use
 from .._membership import Stamp
-from .placement import Place
+from .placement import MemoryPlace
 from .shard_buffer import ShardBuffer
 from .staging import Landing
 from .wanted import Batches, Wanted
@@ -23,7 +23,7 @@ class Staging:
 class Route:
     """The pieces that one holder supplies. It is planned once and used for every version."""
 
-    def __init__(self, uses: list[Use], layout: Layout, place: Place, total: int) -> None:
+    def __init__(self, uses: list[Use], layout: Layout, place: MemoryPlace, total: int) -> None:
         """`total` is the bytes of all of this rank's routes."""
         self.uses, self.layout, self.place = _ordered(uses, layout), layout, place
         self.wanted = Wanted([use.piece for use in self.uses], layout)

@@ -20,6 +20,8 @@ _PAGE = 4096
 
 @dataclass(eq=False)
 class ShardBuffer:
+    """The tensors of a layout: a snapshot in one buffer, or the caller's own weights."""
+
     layout: Layout
     tensors: dict[str, list[torch.Tensor]]  # one for each box of each distinct entry
     buffer: Buffer | None = None

@@ -20,7 +20,7 @@ class Delta(NamedTuple):
     blob: bytearray
 
 
-class Parcel(NamedTuple):
+class PackedBatch(NamedTuple):
     """One batch: all of its bytes, or a delta and the bytes of that delta's dense spans."""
 
     payload: Payload
@@ -75,7 +75,7 @@ class Lendable:
         """Where a batch of these pieces can end now: after at least one. Raises `Refused`."""
         return stop
 
-    def pack(self, wanted: Wanted, start: int, stop: int, basis: Basis | None, grain: int) -> Parcel:
+    def pack(self, wanted: Wanted, start: int, stop: int, basis: Basis | None, grain: int) -> PackedBatch:
         """Runs on a worker. The parcel is good until the next call for this `wanted`. Raises `Refused`."""
         raise NotImplementedError
 

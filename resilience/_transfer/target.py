@@ -10,7 +10,7 @@ import torch
 from transport._runtime import repeats_elements
 
 from .. import Box, LayoutError
-from .placement import Place
+from .placement import MemoryPlace
 from .shard_buffer import Describer, ShardBuffer, Shards, footprint
 from .wanted import Scratch
 
@@ -23,7 +23,7 @@ class Target:
         self.weights, self.rank, self.world_size = weights, rank, world_size
         self.keeps: object = None
         self.seen: list[object] | None = None  # the signature of a glance at the weights that `stock` is of
-        self.place: Place | None = None  # of its staging, once that has been chosen
+        self.place: MemoryPlace | None = None  # of its staging, once that has been chosen
         self.scratch = Scratch()  # for fingerprints
         self._describer = Describer()
         self._bind(self._describer.describe(shards), footprint(shards))

@@ -20,7 +20,7 @@ from .._transfer import (
     Fetcher,
     InPlace,
     Live,
-    Place,
+    MemoryPlace,
     Read,
     Refused,
     Request,
@@ -107,7 +107,7 @@ class Recovery:
         return offers
 
     async def _fetch(self, target: Target, holdings: list[Holding]) -> None:
-        place = Place(self._settings.device, pinned=False)
+        place = MemoryPlace(self._settings.device, pinned=False)
         # No staging: nobody trains on this state before it is whole.
         request = Request(
             target, place, holdings, strict=False, own=None, writer=lambda got: got.copies(target).run()

@@ -6,7 +6,16 @@ from operator import attrgetter
 import torch
 
 from resilience._layout import Layout
-from resilience._transfer import Frozen, InPlace, Live, Place, Recall, ShardBuffer, check_no_overlap, glance
+from resilience._transfer import (
+    Frozen,
+    InPlace,
+    Live,
+    MemoryPlace,
+    Recall,
+    ShardBuffer,
+    check_no_overlap,
+    glance,
+)
 from transport._runtime import CPU, Copies, Ready
 
 from .._weights import Weights
@@ -26,9 +35,9 @@ class Snapshotter:
         self._recall: Recall | None = None
         self._checked: Layout | None = None
         self._in_place = InPlace()
-        self._places: dict[tuple[torch.device, int], Place] = {}
+        self._places: dict[tuple[torch.device, int], MemoryPlace] = {}
 
-    def prepare(self, weights: Weights) -> tuple[Prepared, Ready, Place]:
+    def prepare(self, weights: Weights) -> tuple[Prepared, Ready, MemoryPlace]:
         """Runs on the caller's thread."""
         seen = glance(weights) if self._pure else None
         if seen and self._recall and (same := self._recall.again(seen)):
@@ -46,11 +55,11 @@ class Snapshotter:
         if (key := (home, layout.nbytes)) not in self._places:
             # The first version may come before the first step, and so before the optimiser's state.
             nbytes = layout.nbytes if self._snapshot else 0
-            self._places[key] = Place.beside(home, 2 * nbytes, self._device, peak=_TRAINING * nbytes)
+            self._places[key] = MemoryPlace.beside(home, 2 * nbytes, self._device, peak=_TRAINING * nbytes)
         return prepared, Ready(sources), self._places[key]
 
     def take(
-        self, prepared: Prepared, ready: Ready, place: Place, reusable: list[ShardBuffer | None]
+        self, prepared: Prepared, ready: Ready, place: MemoryPlace, reusable: list[ShardBuffer | None]
     ) -> Frozen | Live:
         """Runs on a worker. It takes the only reference to an old snapshot out of `reusable`."""
         layout, snapshot = prepared.layout, reusable.pop()
@@ -64,7 +73,7 @@ class Snapshotter:
             return self._in_place.hold(prepared.copied)
         if snapshot is None:
             if not place.pinned:  # the process may have grown since
-                place = Place.beside(place.device, layout.nbytes, self._device)
+                place = MemoryPlace.beside(place.device, layout.nbytes, self._device)
             snapshot = place.snapshot(layout)
         sources = list(prepared.copied.flat())
         copies = Copies.between(list(snapshot.flat())[: len(sources)], sources)  # what is computed comes last

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from resilience._membership import MeetingStore, Membership, View
-from resilience._transfer import Place, Target
+from resilience._transfer import MemoryPlace, Target
 from transport._runtime import finished
 
 from .._weights import Renamer, Weights, repeatable, resolve
@@ -78,10 +78,10 @@ class Shaping:
         await finished(future)
         return future.result()
 
-    def place(self, target: Target) -> Place:
+    def place(self, target: Target) -> MemoryPlace:
         if target.place is None:
             nbytes = target.layout.nbytes if self._shape.staging else 0
-            target.place = Place.beside(target.device, nbytes, self._shape.staging_device)
+            target.place = MemoryPlace.beside(target.device, nbytes, self._shape.staging_device)
         return target.place
 
     def _shortage(self, applied: Target | None, size: int) -> str | None:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from resilience._transfer import Place
+from resilience._transfer import MemoryPlace
 from rl_bridge import blocking
 
 from . import rigs
@@ -15,10 +15,10 @@ def _pinned(parent, case):
     """With 16 GiB free and a peak of 10 GiB more than now. Host memory stands for the GPU's here."""
     home = torch.device(case.device)
     return [
-        Place.beside(home, 4 * GIB).pinned,
-        Place.beside(home, 7 * GIB).pinned,
-        Place.beside(home, 4 * GIB, peak=13 * GIB).pinned,
-        Place.beside(home, 7 * GIB, chosen=home).pinned,
+        MemoryPlace.beside(home, 4 * GIB).pinned,
+        MemoryPlace.beside(home, 7 * GIB).pinned,
+        MemoryPlace.beside(home, 4 * GIB, peak=13 * GIB).pinned,
+        MemoryPlace.beside(home, 7 * GIB, chosen=home).pinned,
     ]
 
 
