@@ -48,10 +48,10 @@ def alternating(rank: Rank) -> Iterator[Sync]:
 
     def sync(version: int) -> float | None:
         Replicas.sample = remember if _sampled(version) else repeat  # type: ignore[method-assign]
-        Sample.digest = digest if _sampled(version) else lambda _: 0  # type: ignore[method-assign,assignment]
+        Sample.read = read if _sampled(version) else lambda _: None  # type: ignore[method-assign,assignment]
         return real(version)
 
-    digest = Sample.digest
+    read = Sample.read
     with bridge(rank) as real:
         yield sync
 

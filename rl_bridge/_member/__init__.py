@@ -18,7 +18,7 @@ from .counters import Counters, OperationStatistics, PeerStatistics, Statistics,
 from .front import Front, drive, label, seconds, whole_number
 from .reporting import RECENT, STATUS, Departure, Report
 from .role import Joining, Role, entered, passed_on
-from .sample import Sample
+from .sample import Elements, Sample, changed
 
 __all__ = [
     "CHECKSUMS",
@@ -30,6 +30,7 @@ __all__ = [
     "Checksums",
     "Counters",
     "Departure",
+    "Elements",
     "Front",
     "Held",
     "Holdings",
@@ -44,6 +45,7 @@ __all__ = [
     "Sample",
     "Statistics",
     "Unreadable",
+    "changed",
     "checksum",
     "drive",
     "entered",

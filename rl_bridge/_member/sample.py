@@ -1,4 +1,4 @@
-"""A checksum of a few elements of each of many tensors, cheap enough to take at every version."""
+"""A few elements of each of many tensors, cheap enough to read at every version."""
 
 import functools
 import math
@@ -15,6 +15,8 @@ from transport._runtime import CPU, Copies, empty, host_view
 
 _ELEMENTS, _FEWEST = 1 << 15, 4  # in all, shared evenly between the tensors, and of each
 _POINTS = 8  # the places at which a tensor is read, if its share allows
+Elements = list[NDArray[np.void]]  # an array for each size of element
+_Reader = Callable[[], NDArray[np.void]]
 
 
 class Sample:
@@ -26,22 +28,33 @@ class Sample:
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._tensors = tensors
         self._addresses: list[int] | None = None
-        self._readers: list[Callable[[], memoryview]] = []
+        self._readers: list[_Reader] = []
 
-    def digest(self) -> int | None:
+    def read(self) -> Elements | None:
         """None if some tensor's memory has been freed. Runs on a worker."""
         addresses = list(map(torch.Tensor.data_ptr, self._tensors))
         if addresses != self._addresses:
             if not all(tensor.untyped_storage().nbytes() for tensor in self._tensors):
                 return None
             self._addresses, self._readers = addresses, _readers(self._tensors)
-        state = xxhash.xxh3_64()
-        for read in self._readers:
-            state.update(read())
-        return state.intdigest()
+        return [read() for read in self._readers]
+
+    def digest(self) -> int | None:
+        elements = self.read()
+        return (
+            None
+            if elements is None
+            else xxhash.xxh3_64_intdigest(b"".join(part.tobytes() for part in elements))
+        )
 
 
-def _readers(tensors: Sequence[torch.Tensor]) -> list[Callable[[], memoryview]]:
+def changed(before: Elements, now: Elements) -> float:
+    """The share of a sample's elements that differ between two readings."""
+    differing = sum(int(np.count_nonzero(old != new)) for old, new in zip(before, now, strict=True))
+    return differing and differing / sum(map(len, now))
+
+
+def _readers(tensors: Sequence[torch.Tensor]) -> list[_Reader]:
     share = max(_FEWEST, _ELEMENTS // max(len(tensors), 1))
     by_size = defaultdict(list)
     for tensor in tensors:
@@ -52,7 +65,7 @@ def _readers(tensors: Sequence[torch.Tensor]) -> list[Callable[[], memoryview]]:
     ]
 
 
-def _by_address(tensors: list[torch.Tensor], share: int) -> Callable[[], memoryview]:
+def _by_address(tensors: list[torch.Tensor], share: int) -> _Reader:
     """One gather over the address space, since a call for each tensor would cost ten times as much."""
     size = tensors[0].itemsize
 
@@ -66,10 +79,10 @@ def _by_address(tensors: list[torch.Tensor], share: int) -> Callable[[], memoryv
     indices = (places - low) // size
     span = {"data": (low, True), "shape": (int(indices.max()) + 1,), "typestr": f"|V{size}", "version": 3}
     memory = np.asarray(types.SimpleNamespace(__array_interface__=span))
-    return lambda: memory.take(indices).view(np.uint8).data
+    return lambda: memory.take(indices)
 
 
-def _by_copy(tensors: list[torch.Tensor], share: int) -> Callable[[], memoryview]:
+def _by_copy(tensors: list[torch.Tensor], share: int) -> _Reader:
     views = []
     for tensor in tensors:
         counts, steps, start = _grid(tensor.shape, tensor.stride(), share)
@@ -81,10 +94,10 @@ def _by_copy(tensors: list[torch.Tensor], share: int) -> Callable[[], memoryview
     gather = Copies((part.view(view.dtype).view(view.shape), view) for part, view in parts)
     download = Copies([(host, gathered)])
 
-    def read() -> memoryview:
+    def read() -> NDArray[np.void]:
         gather.run()
         download.run()
-        return host_view(host.data_ptr(), host.nbytes)
+        return np.frombuffer(bytes(host_view(host.data_ptr(), host.nbytes)), f"V{tensors[0].itemsize}")
 
     return read
 

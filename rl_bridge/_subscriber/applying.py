@@ -1,6 +1,7 @@
 """What a generator rank's weights hold, and the one place that writes to them."""
 
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -13,8 +14,11 @@ from resilience._transfer import Fetched, Fetcher, Landing, Live, Refused, Reque
 from transport import PeerLost
 from transport._runtime import fault_point, in_thread
 
-from .._member import Sample
+from .._member import Elements, Sample, changed
 from .state import COPYING, TRANSITIONS, WITH_VERSION, Event, State
+
+_LOOK_EVERY = 0.05  # seconds, or longer if that would take more than 1% of the time
+_DISCARDED = 2 / 3  # of a sample's elements
 
 
 class Applying:
@@ -28,7 +32,8 @@ class Applying:
         self.live: Live | None = None
         self._lends = lends
         self._sample: tuple[ShardBuffer, Sample] | None = None
-        self._sampled: int | None = None  # the sample's digest at the end of the last apply
+        self._sampled: Elements | None = None  # at the end of the last apply
+        self._next_look = 0.0
         self._lock = threading.Lock()  # events come from the I/O thread, a worker and the caller
 
     @property
@@ -96,17 +101,35 @@ class Applying:
 
     def take_sample(self, target: Target) -> None:
         """Remember what the weights look like now. Runs on a worker."""
-        self._sampled = self._digest(target.stock)
+        self._sampled = self._read(target.stock)
 
     def intact(self, target: Target) -> bool:
         """Whether they still look so. Runs on a worker."""
-        return self._sampled is not None and self._sampled == self._digest(target.stock)
+        return self._changed(target) == 0
+
+    async def look_discarded(self) -> bool:
+        """For `poll`, which is called for every token, and so lets a changed buffer or two pass."""
+        if self.state is not State.HELD or not (target := self.target) or time.monotonic() < self._next_look:
+            return False
+        written = self.written
+
+        def look() -> float:
+            began = time.thread_time()
+            share = self._changed(target)
+            self._next_look = time.monotonic() + max(_LOOK_EVERY, 100 * (time.thread_time() - began))
+            return share or 0.0
+
+        return await in_thread(look) > _DISCARDED and self.state is State.HELD and self.written is written
 
     def close(self) -> None:
         """Let go of the caller's weights."""
         self.live = self.target = self._sample = None
 
-    def _digest(self, stock: ShardBuffer) -> int | None:
+    def _changed(self, target: Target) -> float | None:
+        before, now = self._sampled, self._read(target.stock)
+        return None if before is None or now is None else changed(before, now)
+
+    def _read(self, stock: ShardBuffer) -> Elements | None:
         if self._sample is None or self._sample[0] is not stock:
             self._sample = stock, Sample(list(stock.flat()))
-        return self._sample[1].digest()
+        return self._sample[1].read()

@@ -147,6 +147,11 @@ class Subscribing(Role):
 
     async def poll(self) -> Offer | None:
         await self.membership.confirm()
+        # Without `serve`, the weights may be unmapped.
+        if self._serve and self._follower.has(self.applying.stamp) and await self.applying.look_discarded():
+            log.warning("the weights have been overwritten outside on_apply, so they are fetched again")
+            self.applying.note(Event.INVALIDATE)
+            self.invalidated()
         while self._follower.held_up:
             if self._team.cut_off:
                 raise PeerLost(f"this rank is cut off from its group: {self._team.cut_off}")

@@ -58,6 +58,18 @@ def test_discarded_weights_are_filled_again_without_being_told(url, backend):
     assert same(weights, 2)
 
 
+def test_poll_notices_weights_that_are_gone_and_not_a_buffer_that_moves(url):
+    weights = model(0)
+    with Subscriber(url, weights) as subscriber, Publisher(url) as publisher:
+        publisher.publish(model(1), 1)
+        subscriber.sync(timeout=10)
+        weights["norm"].add_(1)
+        assert (subscriber.poll(), subscriber.version) == (None, 1)
+        reallocate(weights)
+        assert until(subscriber.poll).apply() == 1
+    assert same(weights, 1)
+
+
 def test_what_on_apply_does_to_the_weights_is_not_taken_for_a_loss(url):
     weights = model(0)
     with Subscriber(url, weights, on_apply=lambda _: weights["big"].mul_(2)) as subscriber:
