@@ -31,6 +31,7 @@ class Leader:
         self._history = ""  # of a rank that has taken this view's last offer
         self._declined: Stamp | None = None  # polling does not bring this one up again
         self._told_finished: Stamp | None = None
+        self._excused: Stamp | None = None  # its misfit is not reported, since the next version may mend it
         self._strict = True
         self._asked_at = math.inf
         # The arguments of the present call of `decide`.
@@ -94,16 +95,19 @@ class Leader:
         if failures:
             fault, rank, reason, kind = max(failures)
             reason = f"rank {rank}: {reason}" if len(self._ranks) > 1 else reason
+            if fault is Fault.LAYOUT and self._excused in (None, stamp) and _followed(stamp, catalog):
+                fault, self._excused = Fault.STALE, stamp
             if fault.retried:
                 self._strict = False
                 if self._retries.failed(self._now, stamp, fault, self.order.holdings, catalog):
                     self._set_back(Setback(stamp, reason, rank, kind))
                 return self._rest(waiting=f"version {stamp.version} could not be fetched: {reason}")
             self._set_back(Setback(stamp, reason, rank, kind))
+            self._excused = None
             self._set(failure=Failure(fault, reason, kind))
         else:
             self._retries.succeeded(stamp)
-            self._staged = stamp
+            self._staged, self._excused = stamp, None
             if self.progress.setback and self.progress.setback.reason != self.order.trouble:
                 self.progress = replace(self.progress, setback=None)  # a failed apply stays on record
         # Offered even if a newer version has come meanwhile, or a fast trainer would starve the group.
@@ -273,6 +277,10 @@ _STEPS: dict[Phase, Callable[[Leader, Catalog], None]] = {
 
 def _closing(catalog: Catalog) -> bool:
     return catalog.head is not None and catalog.head.closing
+
+
+def _followed(stamp: Stamp, catalog: Catalog) -> bool:
+    return catalog.head is not None and (catalog.head.comparing or catalog.head.stamp > stamp)
 
 
 def _superseded(stamp: Stamp, catalog: Catalog) -> bool:

@@ -75,5 +75,5 @@ class Counter:
         holdings = tuple(
             Holding(member, stamp, versions[announced], manifest) for member, versions in held.items()
         )
-        self.head = Head(stamp, holdings, closing, finished)
+        self.head = Head(stamp, holdings, closing, finished, newest != complete)
         return Tally(complete, announced, floor, newest != complete)

@@ -123,6 +123,7 @@ class Head(msgspec.Struct, frozen=True):
     holdings: tuple[Holding, ...]
     closing: bool = False
     finished: bool = False
+    comparing: bool = False  # a later version is complete once its replicas have been compared
 
 
 class Tip(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -131,6 +132,7 @@ class Tip(msgspec.Struct, frozen=True, omit_defaults=True):
     stamp: Stamp
     closing: bool = False
     finished: bool = False
+    comparing: bool = False
 
 
 class Holders(msgspec.Struct, frozen=True):

@@ -167,7 +167,7 @@ class Roster:
         tip = records.decode(HEAD, self.records[HEAD].value, Tip)
         ranks, manifest = self._holders.ranks, self._holders.manifest
         holdings = tuple([Holding(member, tip.stamp, digest, manifest) for member, digest in ranks])
-        return Head(tip.stamp, holdings, tip.closing, tip.finished)
+        return Head(tip.stamp, holdings, tip.closing, tip.finished, tip.comparing)
 
     def _advance(self, team: str) -> None:
         applied, step = self.summarised(team), self._steps.get(team)

@@ -73,7 +73,9 @@ def announce(roster: Roster, team: str, view: View, record: Head | Progress) -> 
 def _head(roster: Roster, head: Head) -> dict[str, Put | None]:
     if roster.head and (head == roster.head or head.stamp < roster.head.stamp):
         return {}  # the head never goes back, or a superseded run would be applied
-    writes: dict[str, Put | None] = {HEAD: Put(encode(Tip(head.stamp, head.closing, head.finished)))}
+    writes: dict[str, Put | None] = {
+        HEAD: Put(encode(Tip(head.stamp, head.closing, head.finished, head.comparing)))
+    }
     holders = encode(Holders(tuple((h.member, h.digest) for h in head.holdings), head.holdings[0].manifest))
     if HOLDERS not in roster.records or roster.records[HOLDERS].value != holders:
         writes[HOLDERS] = Put(holders)

@@ -8,7 +8,7 @@ import torch
 from resilience._layout import Layout, Piece, Regions
 from resilience._membership import Membership
 from resilience._transfer import Live, ShardBuffer
-from transport._runtime import DTYPES, in_thread, msgpack
+from transport._runtime import DTYPES, fault_point, in_thread, msgpack
 
 from .._member import Sample, checksum
 from .snapshots import Snapshot, Snapshots
@@ -83,6 +83,7 @@ def _views(stock: ShardBuffer, regions: Regions) -> list[torch.Tensor]:
 
 
 def _checksums(snapshot: Snapshot, comparison: Comparison) -> list[list[int]] | None:
+    fault_point("replicas.checksums")
     holding, sums = snapshot.holding, []
     if isinstance(holding, Live) and not holding.readable():
         return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import time
 
 import pytest
 import torch
@@ -46,18 +47,30 @@ def test_copies_are_compared_in_full_at_first_and_by_a_sample_later(url, snapsho
         for version in 1, 2:
             update = publish(ranks, [right, right, one_off], version)[0]
             with pytest.raises(LayoutError, match=r"different values of 'w'.*trainer rank 0.*trainer rank 2"):
-                subscriber.sync(timeout=10)
+                subscriber.sync(version, timeout=10)
             assert "'w'" in update.wait(10).dropped["g"]
         assert not weights["w"].any()
         for version in 3, 4, 5:
             publish(ranks, [right] * 3, version)
-            assert subscriber.sync(timeout=10) == version
+            assert subscriber.sync(version, timeout=10) == version
         assert in_full == [1, 2, 3]
         for version, name in enumerate(right, 6):
             publish(ranks, [right, right | {name: right[name] * 2}, right], version)
             with pytest.raises(LayoutError, match=f"different values of '{name}'.*trainer rank 1"):
-                subscriber.sync(timeout=10)
+                subscriber.sync(version, timeout=10)
     assert all(torch.equal(weights[name], right[name]) for name in right)
+
+
+def test_a_mended_version_is_waited_for_while_it_is_compared(url):
+    with Subscriber(url, {"w": torch.zeros(2)}) as subscriber, trainer(url, 2) as ranks:
+        publish(ranks, [{"w": torch.zeros(2)}, {"w": torch.ones(2)}], 1)
+        with pytest.raises(LayoutError):
+            subscriber.sync(timeout=10)
+        with inject("replicas.checksums", lambda: time.sleep(0.5)):
+            update = publish(ranks, [{"w": torch.ones(2)}] * 2, 2)[0]
+            with pytest.raises(TimeoutError, match="still being compared"):
+                update.wait(0.2)
+            assert subscriber.sync(timeout=10) == 2
 
 
 def test_shards_that_overlap_must_agree_and_a_tensor_that_nobody_takes_need_not(url):
