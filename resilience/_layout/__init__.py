@@ -1,6 +1,6 @@
 """Boxes, layouts, the checks on them, and the planner that says who reads what from whom. No I/O."""
 
-from .boxes import Box, check_rank, disjoint, split, tiles, whole, without
+from .boxes import Box, check_rank, disjoint, nearby, split, tiles, whole, without
 from .checks import Missing, Needs, check, check_comparable, needs, tie_error
 from .layout import Entry, Kind, Layout, Names
 from .manifest import Regions, Replicated, compared, merge, replicated
@@ -37,6 +37,7 @@ __all__ = [
     "is_quantised_float",
     "is_scale",
     "merge",
+    "nearby",
     "needs",
     "offers",
     "planner",

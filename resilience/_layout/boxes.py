@@ -1,12 +1,15 @@
 """Axis-aligned regions of a tensor."""
 
+import bisect
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import msgspec
 
 from .._errors import LayoutError
+
+_FEW = 64  # boxes that are quicker to go through than to search
 
 
 class Box(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -74,20 +77,44 @@ def whole(shape: Iterable[int]) -> Box:
     return Box((0,) * len(sizes), sizes)
 
 
+def nearby(boxes: Sequence[Box]) -> Callable[[Box], Sequence[int]]:
+    """A search for the numbers of the boxes that may meet another, in order.
+
+    A tensor whose rows are permuted has a box for every row or two, too many to compare in pairs.
+    """
+    if len(boxes) <= _FEW or not boxes[0].shape:
+        return lambda box: range(len(boxes))
+    order = sorted(range(len(boxes)), key=lambda number: boxes[number].offset[0])
+    tops = [boxes[number].offset[0] for number in order]
+    ends = list(itertools.accumulate((boxes[n].offset[0] + boxes[n].shape[0] for n in order), max))
+
+    def search(box: Box) -> list[int]:
+        top, end = box.offset[0], box.offset[0] + box.shape[0]
+        return sorted(order[bisect.bisect_right(ends, top) : bisect.bisect_left(tops, end)])
+
+    return search
+
+
 def without(boxes: Iterable[Box], holes: Iterable[Box]) -> list[Box]:
-    rest = list(boxes)
     # In order, holes wear a box down from one end. At random they would shatter it.
-    for hole in sorted(holes, key=lambda hole: (hole.offset, hole.shape)):
-        rest = [part for box in rest for part in box.subtract(hole)]
-    return rest
+    ordered = sorted(holes, key=lambda hole: (hole.offset, hole.shape))
+    near, found = nearby(ordered), []
+    for box in boxes:
+        rest = [box]
+        for number in near(box):
+            rest = [piece for part in rest for piece in part.subtract(ordered[number])]
+        found += rest
+    return found
 
 
 def disjoint(boxes: Iterable[Box]) -> list[Box]:
     """The same elements, each in one box only."""
-    result: list[Box] = []
-    for box in boxes:
-        if box.numel:
-            result += without([box], result)
+    given, result = [box for box in boxes if box.numel], list[Box]()
+    near = nearby(given)
+    if not any(n < own and given[n].intersect(box) for own, box in enumerate(given) for n in near(box)):
+        return given
+    for box in given:
+        result += without([box], result)
     return result
 
 

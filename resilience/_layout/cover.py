@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from .boxes import Box, without
+from .boxes import Box, nearby, without
 from .layout import Kind
 
 Owners = dict[str, int]  # holder -> the number of its box that has the cell
@@ -15,9 +15,10 @@ def cover(needed: Iterable[Box], kinds: Mapping[str, Kind]) -> list[tuple[Box, O
     for holder, kind in kinds.items():
         for shard, box in enumerate(kind.boxes):
             replicas[box][holder] = shard
-    cells = []
+    boxes, cells = list(replicas), []
+    near = nearby(boxes)
     for want in needed:
-        held = [(common, owners) for box, owners in replicas.items() if (common := box.intersect(want))]
+        held = [(common, replicas[boxes[n]]) for n in near(want) if (common := boxes[n].intersect(want))]
         cells += _cells(held) if len(held) > 1 and _any_overlap([common for common, _ in held]) else held
     return cells
 

@@ -10,6 +10,7 @@ import torch
 from transport._runtime import repeats_elements
 
 from .. import Box, LayoutError
+from .._layout import nearby
 from .placement import MemoryPlace
 from .shard_buffer import Describer, ShardBuffer, Shards, footprint
 from .wanted import Scratch
@@ -25,6 +26,7 @@ class Target:
         self.seen: list[object] | None = None  # the signature of a glance at the weights that `stock` is of
         self.place: MemoryPlace | None = None  # of its staging, once that has been chosen
         self.scratch = Scratch()  # for fingerprints
+        self._search = tuple[Box, ...](), nearby(())  # that of the latest tensor's boxes
         self._describer = Describer()
         self._bind(self._describer.describe(shards), footprint(shards))
         self.layout = self.stock.layout
@@ -46,7 +48,12 @@ class Target:
 
     def parts(self, name: str, box: Box) -> Iterator[tuple[torch.Tensor, Box]]:
         """The destination views that a box fills, and the part of the box that each takes."""
-        for held, tensor in zip(self.layout.entries[name].boxes, self.stock.tensors[name], strict=True):
+        boxes, tensors = self.layout.entries[name].boxes, self.stock.tensors[name]
+        searched, near = self._search
+        if searched is not boxes:
+            self._search = _, near = boxes, nearby(boxes)
+        for number in near(box):
+            held, tensor = boxes[number], tensors[number]
             if common := held.intersect(box):
                 yield tensor if common == held else tensor[common.slices(held)], common
 

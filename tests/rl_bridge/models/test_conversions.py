@@ -147,3 +147,14 @@ def test_a_layout_says_what_stays_whole_and_splits_packed_experts():
     assert all(name in layout.whole for name in layout if "vision" in name)
     layout = models.layout(transformers.DeepseekV3Config(num_hidden_layers=1), 2, 3)
     assert layout["model.layers.0.self_attn.kv_b_proj.weight"].shape == (42 * 256, 512)
+
+
+def test_rows_that_are_permuted_at_their_real_size():
+    """Kimi K2.5's vision tower saves Q and K with their rows in pairs, which makes 1,153 boxes of one tensor."""
+    config = sweep.tiny("kimi_k25").config
+    vision = config.vision_config
+    vision.hidden_size, vision.num_attention_heads, vision.num_hidden_layers = 1152, 16, 1
+    trained, serving = (transformers.AutoModelForImageTextToText.from_config(config) for _ in "ab")
+    assert max(map(len, resolve(trained).values())) == 1153
+    sweep.sync(trained, serving)
+    sweep.assert_equal(serving.state_dict(), trained.state_dict())
