@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import importlib
 
 import deepspeed
 import peft
@@ -14,14 +15,17 @@ from torch.distributed import fsdp
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 from rl_bridge import LayoutError, fp8_destinations, models
+from rl_bridge._weights import resolve
 from rl_bridge.blocking import Coordinator, Publisher, Subscriber
 from tests.ranks import shared_url
-from tests.rl_bridge.models import tiny
+from tests.rl_bridge.models import sweep, tiny
 from tests.rl_bridge.weights.test_fp8 import quantised
 
 FSDP = fsdp.FullyShardedDataParallel
 TOKENS = torch.tensor([[1, 5, 0, 3, 4, 2, 5]])
 SIZES = {"hidden_size": 20, "head_dim": 4, "num_attention_heads": 4}  # no size divides by 3
+for family in "qwen3_moe", "qwen2_5_vl":  # before the fork, so that it is imported once
+    importlib.import_module(f"transformers.models.{family}.modeling_{family}")
 # DeepSpeed would spend a minute compiling this, for collectives that Gloo also has.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
@@ -62,7 +66,21 @@ def fsdp1(model, **options):
     return wrapped, step, lambda: {name: tensor.clone() for name, tensor in wrapped.state_dict().items()}
 
 
+def fsdp2(model):
+    for module in model.modules():
+        if type(module).__name__.endswith("DecoderLayer"):
+            fsdp.fully_shard(module)
+    optimizer = torch.optim.AdamW(fsdp.fully_shard(model).parameters(), lr=0.01)
+
+    def step():
+        model(TOKENS + dist.get_rank(), labels=TOKENS).loss.backward()
+        optimizer.step()
+
+    return model, step, lambda: {name: tensor.full_tensor() for name, tensor in model.state_dict().items()}
+
+
 TRAINERS = {
+    "fsdp2": fsdp2,
     "zero-1": functools.partial(zero, stage=1),
     "zero-2": functools.partial(zero, stage=2),
     "zero-3": zero,
@@ -134,6 +152,18 @@ def as_a_reference_model(trainer):
             subscriber.sync(timeout=60)
             assert torch.equal(wrapped(TOKENS).logits, source(TOKENS).logits)
         dist.barrier()
+
+
+def vision_language(trainer):
+    """A model whose names depend on its class and on the paths of its parts, both of which wrappers change."""
+    torch.manual_seed(0)
+    model = sweep.tiny("qwen2_5_vl")
+    expected = {name: tensor.clone() for name, tensor in tiny.checkpoint(model).items()}
+    wrapped = TRAINERS[trainer](model)[0]
+    for weights in wrapped, wrapped.state_dict():
+        shards = resolve(weights)
+        assert shards.keys() == expected.keys()
+        tiny.assert_exact({name: [s for s in own if s.tensor.numel()] for name, own in shards.items()}, expected)
 
 
 def refusals():

@@ -27,9 +27,12 @@ def test_deepspeed_and_fsdp1(tmp_path):
     ) as run:
         for trainer in "zero-1", "zero-2", "zero-3", "fsdp1", "fsdp1-orig", "fsdp1-mixed":
             assert run("synced", trainer, "llama") == [21] * 3
+        # With LoRA. PEFT's forward pass fails on packed experts under FSDP1.
+        for trainer, variant in ("zero-3", "qwen3_moe"), ("fsdp2", "qwen3_moe"), ("fsdp1-orig", "llama"):
+            run("synced", trainer, variant, True)
         for trainer in "zero-3", "fsdp1-orig":
-            run("synced", trainer, "mixtral")
-            run("synced", trainer, "llama", True)
             run("synced", trainer, "llama", False, True)
             run("as_a_reference_model", trainer)
+        for trainer in "fsdp1", "fsdp2":
+            run("vision_language", trainer)
         run("refusals")

@@ -115,6 +115,24 @@ def test_a_subclass_with_storage_becomes_a_plain_alias(make, wrap):
     assert live._version == before + 1
 
 
+class WeightWithDynamicFloat8CastTensor(torch.Tensor):
+    """A stand-in for torchao's. With torchao installed, transformers would import it in every test process."""
+
+    def __new__(cls, tensor):
+        made = torch.Tensor._make_wrapper_subclass(cls, tensor.shape, dtype=tensor.dtype)
+        made._tensor = tensor
+        return made
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        raise NotImplementedError(func)
+
+
+def test_float8_training_gives_the_weights_in_high_precision():
+    inner = torch.ones(3)
+    assert resolve({"w": WeightWithDynamicFloat8CastTensor(inner)})["w"][0].tensor is inner
+
+
 def freed():
     tensor = torch.ones(8)[2:]
     tensor.untyped_storage().resize_(0)
