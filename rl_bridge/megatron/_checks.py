@@ -1,9 +1,13 @@
 """What must hold for a Megatron model's weights to be those of the Hugging Face model."""
 
+import copy
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 from resilience import LayoutError
+
+from .. import models
 
 # Megatron's name for each size that decides what a row of a weight means, and transformers' names.
 _SIZES = {
@@ -35,6 +39,24 @@ def check_config(config: Any, hf_config: Any) -> None:
             raise LayoutError(
                 f"the Megatron model has {ours}={getattr(config, ours)}, but hf_config has "
                 f"{theirs}={getattr(hf_config, theirs, None)}: pass the config of the same model"
+            )
+
+
+def check_tensors(shapes: Mapping[str, tuple[int, ...]], hf_config: Any) -> None:
+    """A generator takes only the tensors that it has, so it would run without a bias that only Megatron has."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    if type(hf_config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return  # a hub repository's own code
+    plain = copy.copy(hf_config)
+    vars(plain).pop("quantization_config", None)
+    items = models.catalogue(plain).items
+    for name, shape in shapes.items():
+        if name not in items or items[name].shape != shape:
+            theirs = f"the shape {items[name].shape}" if name in items else "no such tensor"
+            raise LayoutError(
+                f"the Megatron model has {name!r} of shape {shape}, but the model of hf_config has {theirs}: "
+                "give both the same sizes, biases and norms, or leave it out with names="
             )
 
 

@@ -10,7 +10,7 @@ from resilience import Box, LayoutError
 from resilience._layout import Shard
 
 from .._weights import Slice, Views
-from ._checks import check_config, check_gathered
+from ._checks import check_config, check_gathered, check_tensors
 from ._names import Table, checkpoint_names, table
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ class MegatronShards(Mapping[str, list[Shard]]):
         for chunk in self._chunks:
             check_config(chunk.config, hf_config)
         self._find()
+        check_tensors({name: own[0].global_shape for name, own in self._shards.items()}, hf_config)
 
     def __getitem__(self, name: str) -> list[Shard]:
         return self._shards[name]

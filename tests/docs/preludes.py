@@ -24,6 +24,8 @@ from tests.rl_bridge import toy_engine
 from . import pages
 
 NOT_RUN = {
+    ("megatron.md", "train_step()"): "needs Megatron's ranks; tests/rl_bridge/trainers covers it",
+    ("megatron.md", "names=names"): "the same, and they read their table from this sample",
     ("trl.md", "synced("): "needs TRL; tests/frameworks covers it",
     ("engines.md", "WeightTransferTrainerFactory"): "needs vLLM; tests/engines covers that interface",
 }
@@ -173,6 +175,15 @@ def _(scene):
 def _(scene):
     scene.job()
     scene.give(model=_linear())
+
+
+@prelude("trainers.md", "reference.sync()")
+def _(scene):
+    scene.job()
+    copies = {"rollout_model": "policy", "reference_model": "policy", "value_model": "critic"}
+    given = {name: _linear() for name in [*copies, "policy", "critic"]}
+    scene.give(**given)
+    scene.afterwards(lambda: all(torch.equal(given[a].weight, given[b].weight) for a, b in copies.items()))
 
 
 @prelude("trainers.md", "peft.get_peft_model")

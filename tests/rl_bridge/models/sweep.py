@@ -39,8 +39,18 @@ _KEEP = (
     "layers?$|depth",
     "layers?$|depth|head|group|patch|image_size",
     "layers?$|depth|index_|codebook",
+    "layers?$|depth|head_dim|index_",
     "head|hidden_size|embed_dim|group",
 )
+# For the text config, where the rules above give no valid one.
+_FIELDS = {
+    "ernie4_5_vl_moe": {
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}
+    },
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"expand": 1},
+    "reformer": {"is_decoder": True},
+}
 
 
 def shrunk(config, keep=None):
@@ -62,6 +72,8 @@ def shrunk(config, keep=None):
             if len(value) == layers and layers > 4 and not (keep and re.search(keep, "layers")):
                 value = value[:3] + value[-1:]  # The last is often of another kind.
         fields[key] = value
+    if config.get("num_key_value_heads", 0) == config.get("num_attention_heads"):
+        fields["num_key_value_heads"] = fields["num_attention_heads"]
     if "mamba_expand" in fields:
         fields["mamba_d_head"] = "auto"
     return fields
@@ -75,7 +87,9 @@ def tiny(model_type):
         kind = transformers.AutoModelForImageTextToText
     for keep in _KEEP:
         try:
-            config = type(default).from_dict(shrunk(default.to_dict(), keep))
+            fields = shrunk(default.to_dict(), keep)
+            (fields.get("text_config") or fields).update(_FIELDS.get(model_type, {}))
+            config = type(default).from_dict(fields)
             with torch.device("meta"):
                 size = sum(t.numel() for t in kind.from_config(config).state_dict().values())
             if size > _MAX_ELEMENTS:

@@ -163,7 +163,9 @@ def vision_language(trainer):
     for weights in wrapped, wrapped.state_dict():
         shards = resolve(weights)
         assert shards.keys() == expected.keys()
-        tiny.assert_exact({name: [s for s in own if s.tensor.numel()] for name, own in shards.items()}, expected)
+        tiny.assert_exact(
+            {name: [s for s in own if s.tensor.numel()] for name, own in shards.items()}, expected
+        )
 
 
 def refusals():

@@ -1,5 +1,6 @@
 """What the ranks of test_megatron.py run: the real Megatron-Core, with its schedules and optimizer, on the CPU."""
 
+import ast
 import contextlib
 import functools
 
@@ -12,11 +13,14 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig, multi_latent_attention
+from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe import moe_utils
 from torch.overrides import TorchFunctionMode
 
 from rl_bridge import LayoutError, megatron
 from rl_bridge.blocking import Coordinator, Publisher, Subscriber
+from tests import ROOT
+from tests.docs import pages
 from tests.ranks import shared_url
 
 TOKENS = torch.tensor([[1, 5, 0, 52, 4, 27, 5, 40]])
@@ -71,15 +75,8 @@ FAMILIES = {
         | {"add_qkv_bias": True, "moe_shared_expert_intermediate_size": 12, "moe_shared_expert_gate": True},
     ),
 }
-# The example of docs/megatron.md.
-QWEN2_MOE = {
-    "mlp.router": "mlp.gate",
-    "mlp.experts.experts.linear_fc1": ("mlp.experts.*.gate_proj", "mlp.experts.*.up_proj"),
-    "mlp.experts.experts.linear_fc2": "mlp.experts.*.down_proj",
-    "mlp.shared_experts.linear_fc1": ("mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"),
-    "mlp.shared_experts.linear_fc2": "mlp.shared_expert.down_proj",
-    "mlp.shared_experts.gate_weight": "mlp.shared_expert_gate.weight",
-}
+_EXAMPLE = pages.samples(ROOT / "docs/megatron.md")[1].code
+QWEN2_MOE = ast.literal_eval(ast.parse(_EXAMPLE).body[0].value)
 for family in FAMILIES:  # before the fork, so that it is imported once
     transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[family]]
 
@@ -274,10 +271,18 @@ def refusals():
             config("qwen3", num_key_value_heads=4),
             "num_query_groups=2, but hf_config has num_key_value_heads=4",
         ),
+        (
+            config("glm4_moe", n_routed_experts=4),
+            "num_moe_experts=None, but hf_config has n_routed_experts=4",
+        ),
+        (config("qwen3", intermediate_size=8), r"gate_proj.weight' of shape \(24, 16\), but .* \(8, 16\)"),
         (config("qwen3", vocab_size=81), "80 rows.*vocab_size"),
     ]:
         with pytest.raises(LayoutError, match=message):
             megatron.shards(model, other)
+    norms = {f"self_attention.{x}_layernorm": f"self_attn.{x}_norm" for x in "qk"}
+    with pytest.raises(LayoutError, match=r"q_norm.weight' of shape .* no such tensor"):
+        megatron.shards(model, config("llama"), names=norms)
     with pytest.raises(TypeError, match=r"GPTModel .* not TransformerBlock"):
         megatron.shards(model.decoder, hf_config)
     assert "lm_head.weight" not in megatron.shards(model, hf_config, names={"output_layer": None})
@@ -285,6 +290,9 @@ def refusals():
     weights, norm = megatron.shards(model, hf_config), model.decoder.final_layernorm.weight
     norm.data = torch.full_like(norm, 7)  # as after offloading
     assert dict(weights)["model.norm.weight"][0].tensor.eq(7).all()
+    model.config.bf16 = True
+    narrow = megatron.shards(Float16Module(model.config, model), hf_config)
+    assert narrow["lm_head.weight"][0].tensor.dtype == torch.bfloat16
     model.config.layernorm_zero_centered_gamma = True
     with pytest.raises(LayoutError, match="layernorm_zero_centered_gamma"):
         megatron.shards(model, hf_config)
