@@ -71,11 +71,11 @@ def _described(weights: Weights, rename: Renamer | None) -> tuple[dict[str, str]
 
 
 def _settings(walk: Walk) -> Iterator[tuple[str, str]]:
-    layers = dict(peft._layers(walk))
+    layers = dict(peft.lora_layers(walk))
     for name, _ in peft.adapter(walk)[0]:
         if factor := _FACTOR.search(name):
             prefix = name[: factor.start() + 1]
-            layer = layers[prefix if prefix in layers else prefix.removeprefix(peft._SAVED)]
+            layer = layers[prefix if prefix in layers else prefix.removeprefix(peft.SAVED)]
             active = layer.active_adapters[0]
             variant = layer.lora_variant.get(active)
             yield (
@@ -86,14 +86,14 @@ def _settings(walk: Walk) -> Iterator[tuple[str, str]]:
 
 def _frozen(walk: Walk) -> Iterator[tuple[str, Any]]:
     through, adapter, buffers = (
-        peft._passages(walk),
+        peft.passages(walk),
         {id(t) for _, t in peft.adapter(walk)[0]},
         set(walk.buffers),
     )
     for name, tensor in walk.tensors:
-        bare = peft._bare(name, through)
+        bare = peft.base_name(name, through)
         if bare and id(tensor) not in adapter and name not in buffers and not name.startswith("v_head."):
-            yield peft._SAVED + bare, tensor
+            yield peft.SAVED + bare, tensor
 
 
 def _probes(base: dict[str, Any]) -> tuple[Probe, ...]:

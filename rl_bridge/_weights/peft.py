@@ -11,7 +11,7 @@ from resilience import LayoutError
 
 from .names import Walk, is_a
 
-_SAVED = "base_model.model."  # PEFT saves every name of an adapter under this
+SAVED = "base_model.model."  # PEFT saves every name of an adapter under this
 _FACTORS = ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector")
 _REMEDY = 'publish the adapter alone with lora="adapter", or publish a copy that PEFT has merged'
 
@@ -30,24 +30,24 @@ class Update(NamedTuple):
 
 def merged(walk: Walk) -> tuple[Walk, list[Update]]:
     """The base model, and the updates that make its weights what the model computes with."""
-    through = _passages(walk)
+    through = passages(walk)
     updates = [
-        update._replace(weight=_bare(update.weight, through) or "")
-        for prefix, layer in _layers(walk)
+        update._replace(weight=base_name(update.weight, through) or "")
+        for prefix, layer in lora_layers(walk)
         for update in _updates(prefix, layer)
     ]
     base = Walk(
         walk.root,
-        tensors=[(bare, t) for name, t in walk.tensors if (bare := _bare(name, through))],
-        buffers=[bare for name in walk.buffers if (bare := _bare(name, through))],
-        configured=[(bare, m) for at, m in walk.configured if (bare := _bare(at, through)) is not None],
+        tensors=[(bare, t) for name, t in walk.tensors if (bare := base_name(name, through))],
+        buffers=[bare for name in walk.buffers if (bare := base_name(name, through))],
+        configured=[(bare, m) for at, m in walk.configured if (bare := base_name(at, through)) is not None],
     )
     return base, updates
 
 
 def adapter(walk: Walk) -> tuple[list[tuple[str, Any]], list[str]]:
     """The active adapter under the names that PEFT saves it with, and what is trained outside it."""
-    through, layers = _passages(walk), dict(_layers(walk))
+    through, layers = passages(walk), dict(lora_layers(walk))
     wrappers = {prefix: module for prefix, module in walk.peft if prefix + "modules_to_save." in through}
     active = sorted({name for layer in layers.values() for name in layer.active_adapters})
     if len(active) != 1:
@@ -57,7 +57,7 @@ def adapter(walk: Walk) -> tuple[list[tuple[str, Any]], list[str]]:
             raise LayoutError(
                 f"the adapter of {prefix[:-1]!r} is merged into its base: call unmerge_adapter()"
             )
-    roots = tuple(prefix + _SAVED for prefix, keep in through.items() if keep == "base_model")
+    roots = tuple(prefix + SAVED for prefix, keep in through.items() if keep == "base_model")
     configs = (vars(module).get("peft_config", {}) for module in walk.root.modules())
     bias = next((config[active[0]].bias for config in configs if active[0] in config), "none")
 
@@ -80,19 +80,19 @@ def adapter(walk: Walk) -> tuple[list[tuple[str, Any]], list[str]]:
     for name, tensor in walk.tensors:
         if not name.startswith(roots or "") or name.startswith("v_head."):
             continue
-        front = "" if roots else _SAVED  # transformers' `add_adapter` leaves the model without a wrapper
+        front = "" if roots else SAVED  # transformers' `add_adapter` leaves the model without a wrapper
         if known := saved(name):
             named.append((front + known, tensor))
-        elif tensor.requires_grad and _bare(name, through):
+        elif tensor.requires_grad and base_name(name, through):
             strays.append(front + name)
     return named, strays
 
 
-def _layers(walk: Walk) -> Iterator[tuple[str, Any]]:
+def lora_layers(walk: Walk) -> Iterator[tuple[str, Any]]:
     return (found for found in walk.peft if is_a(type(found[1]), "peft.tuners.lora.layer", "LoraLayer"))
 
 
-def _passages(walk: Walk) -> dict[str, str]:
+def passages(walk: Walk) -> dict[str, str]:
     """For each of PEFT's modules, by its prefix, the one child that stands for it in the base model."""
     through = {}
     for prefix, module in walk.peft:
@@ -117,7 +117,7 @@ def _passages(walk: Walk) -> dict[str, str]:
     return through
 
 
-def _bare(name: str, through: dict[str, str]) -> str | None:
+def base_name(name: str, through: dict[str, str]) -> str | None:
     """A tensor's name in the base model, if it has one."""
     kept, prefix = [], ""
     for part in name.split("."):
