@@ -26,6 +26,7 @@ from . import pages
 NOT_RUN = {
     ("megatron.md", "train_step()"): "needs Megatron's ranks; tests/rl_bridge/trainers covers it",
     ("megatron.md", "names=names"): "the same, and they read their table from this sample",
+    ("getting-started.md", "in subscriber:"): "it runs beside the sample before it",
     ("trl.md", "synced("): "needs TRL; tests/frameworks covers it",
     ("engines.md", "WeightTransferTrainerFactory"): "needs vLLM; tests/engines covers that interface",
 }
@@ -105,11 +106,10 @@ def _(scene):
 
     def generator():
         with Subscriber(url, theirs) as subscriber:
-            for version in range(2):
-                subscriber.sync(version, timeout=60)
+            assert list(subscriber)[-1] == 1
 
     scene.setenv(RL_BRIDGE_URL=url)
-    scene.give(model=model, steps=2, train_step=model.reset_parameters)
+    scene.give(model=model, steps=2, train_step=lambda: scene.names["publisher"].wait_for(timeout=60))
     scene.meanwhile(generator)
     scene.afterwards(_same(model, theirs))
 
@@ -117,10 +117,22 @@ def _(scene):
 @prelude("README.md", "Subscriber(weights=model")
 def _(scene):
     url, model, theirs = scene.enter(Coordinator()).url, _linear(), _linear()
-    scene.trainer(url, theirs)
+    scene.trainer(url, theirs).finish()
     scene.setenv(RL_BRIDGE_URL=url)
-    scene.give(model=model, generate=_stop)
+    scene.give(model=model, generate=lambda: None)
     scene.afterwards(_same(model, theirs))
+
+
+@prelude("getting-started.md", "Publisher(**place)")
+def _(scene):
+    """The trainer is one rank, beside the page's own generator."""
+    host, port = _free_address().split(":")
+    scene.setenv(
+        RANK="0", WORLD_SIZE="1", MASTER_ADDR=host, MASTER_PORT=port, RL_BRIDGE_URL=f"tcp://{_free_address()}"
+    )
+    printed, generator = [], pages.samples(pages.ROOT / "docs/getting-started.md")[1].code
+    scene.meanwhile(lambda: exec(generator, {"print": printed.append}))
+    scene.afterwards(lambda: [line.split()[1] for line in printed] == ["0", "1", "2"])
 
 
 @prelude("api.md", "subscriber.sync(min_version=7")
