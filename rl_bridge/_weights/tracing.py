@@ -137,6 +137,14 @@ def _transpose(x: Any, first: int, second: int) -> _Traced:
     return _like(x, axes)
 
 
+def _squeeze(x: Any, dim: int | None = None) -> _Traced:
+    squeezed = _like(x, x.axes)
+    for index in reversed(range(x.ndim)) if dim is None else [dim]:
+        if x.shape[index] == 1:
+            squeezed = _select(squeezed, index, 0)
+    return squeezed
+
+
 def _unsqueeze(x: Any, dim: int) -> _Traced:
     dim %= x.ndim + 1
     return _like(x, [*x.axes[:dim], _Axis(np.zeros_like(x.origin)[None]), *x.axes[dim:]])
@@ -179,7 +187,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "permute": lambda x, dims: _like(x, [x.axes[dim] for dim in dims]),
     "select": _select,
     "slice": _slice,
-    "squeeze": lambda x, dim: _select(x, dim, 0) if x.shape[dim] == 1 else _like(x, x.axes),
+    "squeeze": _squeeze,
     "stack": lambda tensors, dim=0: _cat([_unsqueeze(x, dim) for x in tensors], dim),
     "transpose": _transpose,
     "unbind": lambda x, dim=0: [_select(x, dim, index) for index in range(x.shape[dim])],
