@@ -149,26 +149,34 @@ class Replica:
         if not server.pausable:
             return Miss(reason, serving=await self._answers(lease))
         paused = refused = False
-        try:
-            with anyio.move_on_after(lease):
-                paused = await server.is_paused()
-            if not paused:
-                # A frozen server finds this request when it thaws.
-                self._held = True
-                with anyio.move_on_after(lease):
-                    await server.pause("abort" if self._mode == "abort" else "keep")
-                    paused = True
-                    await self._ask(Hold(True))
-        except NobodyListens:
-            self._held = False
-            return Miss(reason, serving=False)
-        except Exception as error:
-            refused = isinstance(error, Refusal)
+        for _ in range(5):  # a server that is dying fails in other ways before it refuses connections
+            try:
+                paused = await self._stop(lease)
+                break
+            except NobodyListens:
+                self._held = False
+                return Miss(reason, serving=False)
+            except Exception as error:
+                refused = isinstance(error, Refusal)
+                await anyio.sleep(0.1)
         if paused:
             return Miss(f"{reason}; it is paused", serving=False)
         silent = self._lost or (self._gone(goal) and not refused)
         serving = self._present(goal) or (not silent and await self._answers(lease))
         return Miss(f"{reason}; it could not be paused" if serving else reason, serving)
+
+    async def _stop(self, seconds: float) -> bool:
+        """Whether it has said in time that it is paused. A frozen server finds the request when it thaws."""
+        with anyio.move_on_after(seconds):
+            if await self.server.is_paused():
+                return True
+        self._held = True
+        with anyio.move_on_after(seconds) as patience:
+            await self.server.pause("abort" if self._mode == "abort" else "keep")
+        if not patience.cancelled_caught:
+            with anyio.move_on_after(seconds), contextlib.suppress(Exception):  # its workers may be at fault
+                await self._ask(Hold(True))
+        return not patience.cancelled_caught
 
     async def _supervised(self, goal: Goal, work: Callable[[], Awaitable[None]]) -> None:
         """A call to a busy server can take long, so it ends only when the server shows no sign of life."""

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 import torch
@@ -47,6 +46,8 @@ class Worker:
         try:
             with torch.no_grad():
                 match msgspec.json.decode(text, type=Command):
+                    case Join() | Fetch() | Apply() if "weights" in self._engine.asleep():
+                        raise RuntimeError("its weights are asleep")  # even a poll reads a sample of them
                     case Join() as join:
                         self._join(join)
                     case Fetch(stamp):
@@ -106,8 +107,6 @@ class Worker:
             self._destinations, self._planned = None, (join.tensors, join.keep)
             self._destinations = Destinations(plan(self._engine.models(), join.tensors, join.keep))
         destinations = self._destinations
-        # The engine has given the GPU's spare memory to its KV cache.
-        options: dict[str, Any] = {"staging_device": "cpu"} | join.options
         subscriber = Subscriber(
             join.url,
             destinations.shards,
@@ -120,7 +119,7 @@ class Worker:
             serve=False,  # the engine repacks the weights after loading, and unmaps them when it sleeps
             linger=0,
             join_timeout=_JOIN_SECONDS,
-            **options,
+            **join.options,
         )
         self._subscriber = subscriber.__enter__()
         subscriber._inner._front.core.keeper = self
@@ -150,8 +149,6 @@ class Worker:
             self._staged = self._staged or self._subscriber.poll()
 
     def _apply(self) -> None:
-        if "weights" in self._engine.asleep():
-            raise RuntimeError("its weights are asleep")
         staged, self._staged = self._staged, None
         if staged is None or self._destinations is None:
             raise RuntimeError("it has no version staged")

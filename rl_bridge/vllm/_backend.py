@@ -13,7 +13,7 @@ class IdleTransferEngine(WeightTransferEngine):  # type: ignore[misc]
     """Pushes go through `collective_rpc`: vLLM's update calls differ by version, and return no worker's answer."""
 
     parse_init_info = init_transfer_engine = receive_weights = _refuse
-    start_weight_update = finish_weight_update = _refuse
+    start_weight_update = finish_weight_update = trainer_send_weights = _refuse
 
     def shutdown(self) -> None:
         pass

@@ -45,8 +45,8 @@ class VllmModel(Model):
     def begin(self) -> None:
         if self._device.type == "cpu":  # there, vLLM packs experts only while it builds their kernel
             for layer in self.module.modules():
-                if getattr(method := getattr(layer, "quant_method", None), "moe_kernel", None):
-                    method.moe_kernel = None  # type: ignore[union-attr]
+                if type(getattr(layer, "quant_method", None)).__name__ == "UnquantizedFusedMoEMethod":
+                    layer.quant_method.moe_kernel = None
         if self.in_place:
             reload.start_reload(self.module)
 

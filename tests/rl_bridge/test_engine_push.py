@@ -173,6 +173,11 @@ def test_discarded_weights_are_written_again_and_never_while_asleep(serve, publi
     assert server.engines[1].all[0].module.embed_tokens.isnan().all()
 
     server.wake("weights")
+    with inject("replica.paused", lambda _: server.sleep(1)), pytest.raises(PushFailed, match="are asleep"):
+        replicas.push(update)
+    assert server.engines[1].all[0].module.embed_tokens.isnan().all()
+
+    server.wake("weights")
     replicas.push(update)
     assert server.holds(A)
     assert server.paused

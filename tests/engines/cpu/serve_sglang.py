@@ -23,6 +23,9 @@ sys.path.insert(0, str(Path(__file__).with_name("sglang_stubs")))
 
 
 def serve(arguments):
+    import torch
+
+    torch.get_device_module = lambda device=None: torch.cpu  # the CUDA wheel's default is cuda
     # Only for speed: SGLang spawns its schedulers, and each would import it afresh.
     choose = multiprocessing.set_start_method
     multiprocessing.set_start_method = lambda method, force=False: choose("fork", force=True)

@@ -4,6 +4,7 @@ A vLLM whose CPU worker cannot run without compiled kernels gets the stand-in ru
 """
 
 import importlib
+import importlib.metadata
 import importlib.util
 import os
 import sys
@@ -29,6 +30,9 @@ GENERATES = (
     .joinpath("worker/gpu_model_runner.py")
     .exists()
 )
+if not GENERATES:  # it goes by its wheel's name, and not by VLLM_TARGET_DEVICE
+    version = importlib.metadata.version
+    importlib.metadata.version = lambda name: version(name) + "+cpu" * (name == "vllm")
 OPTIONS = {
     "enforce_eager": True,
     "max_model_len": 256,

@@ -7,6 +7,7 @@ stand-in that runs no forward pass.
 import vllm.v1.worker.cpu.shm  # isort: skip  # makes torch's accelerator calls do nothing
 
 import torch
+import vllm.model_executor.kernels.linear
 import vllm.model_executor.layers.utils
 import vllm.model_executor.layers.vocab_parallel_embedding
 from vllm.model_executor.model_loader import get_model
@@ -22,10 +23,20 @@ def _nothing(*args, **kwargs):
     pass
 
 
+def _pack(weight, *isa):
+    """Like the real packing it reorders the weight, so a reload that skips it or repeats it shows."""
+    return weight.view(torch.uint8).flip(0).view(weight.dtype)
+
+
 CpuPlatform.check_and_update_config = _nothing  # it wants triton-cpu
 # This repacks weights for CPU kernels that the wheel lacks, and frees the originals.
 vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm = _nothing
 vllm.model_executor.layers.vocab_parallel_embedding.dispatch_cpu_unquantized_gemm = _nothing
+if kernel := getattr(vllm.model_executor.kernels.linear, "CPUFp8BlockLinearKernel", None):
+    from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+
+    kernel.is_supported = classmethod(lambda *_: (True, None))
+    torch.ops._C.convert_weight_packed = cpu_moe.cpu_prepack_moe_weight = _pack
 
 
 class Runner:

@@ -35,11 +35,12 @@ class Probes:
             parameter.data.zero_()
 
     def wake_up(self, tags=None):
-        if tags is None or "weights" in tags:
+        if self._saved is not None and (tags is None or "weights" in tags):
             parameters = list(self.get_model().parameters())
             assert not any(parameter.any() for parameter in parameters), "written while asleep"
             for parameter, saved in zip(parameters, self._saved, strict=False):
                 parameter.data.copy_(saved)
+            self._saved = None
 
 
 def _same(a, b):
