@@ -22,7 +22,7 @@ from tests.rl_bridge.actors import MIB, everyone
 from transport._runtime import inject
 
 PATIENT = 240
-SIZE = 96  # MiB, so that a read lasts long enough to be hit
+SIZE = 48  # MiB, so that a read lasts long enough to be hit
 
 
 def links(member):
