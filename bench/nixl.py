@@ -14,7 +14,7 @@ from rl_bridge import blocking
 from rl_bridge._tools.bench.report import Row
 from rl_bridge._tools.procs import Parent, Supervisor
 
-_TENSORS, _ROUNDS, _WARM_UP, _TURNS = 16, 10, 4, 2
+_TENSORS, _ROUNDS, _WARM_UP, _TURNS = 16, 10, 5, 2
 _TARGET = 85
 # The settings that the backend gives its own agent, which are also the fastest that we know for the bare one.
 _TUNED = {"UCX_NET_DEVICES": "lo", "UCX_TCP_TX_SEG_SIZE": "1M", "UCX_TCP_RX_SEG_SIZE": "1M"}
@@ -138,7 +138,7 @@ ROWS = {
 
 def main() -> None:
     parser = harness.parser("bench.nixl", __doc__, ROWS)
-    parser.add_argument("--megabytes", type=int, default=512, help="the size of the model, in MiB")
+    parser.add_argument("--megabytes", type=int, default=256, help="the size of the model, in MiB")
     args = parser.parse_args()
     with Supervisor(["bench.nixl"], {"OMP_NUM_THREADS": "1"}) as supervisor:
         runs = _Runs(supervisor, max(args.megabytes, 1) << 20)
