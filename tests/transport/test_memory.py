@@ -18,7 +18,7 @@ def test_a_large_snapshot_gets_its_pages_in_steps_so_that_heartbeats_go_on(spawn
     """While one call fills in pages, the kernel holds up every other thread that maps memory."""
     nbytes = (100 << 20) + 5
     sizes, flags, resident, size = spawn(_allocate, nbytes).recv()
-    assert size == sum(sizes) == nbytes
+    assert size == nbytes <= sum(sizes)
     assert max(sizes) <= 16 << 20
     assert not any(flag & mmap.MAP_POPULATE for flag in flags)
     assert resident > 0.9 * nbytes

@@ -21,10 +21,13 @@ log = logging.getLogger("transport")
 CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20
 _MADV_POPULATE_READ, _POPULATED_AT_ONCE = 22, 8 << 20
+_MADV_COLLAPSE, _MAP_FIXED = 25, 0x10
 _Anywhere = ctypes.c_char * (1 << 46)  # one array type for every size: making a type costs microseconds
 _ADDRESS_SPACE = memoryview((ctypes.c_char * (1 << 62)).from_address(0)).cast("B")  # slicing it is quick
 _COPY = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 _libc = ctypes.CDLL(None)
+_MAP = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+_mmap = ctypes.CFUNCTYPE(*_MAP, use_errno=True)(("mmap", _libc))
 _memmove_holding_gil = ctypes.PYFUNCTYPE(*_COPY)(("memmove", _libc))
 
 
@@ -92,17 +95,37 @@ def memfd(nbytes: int) -> int:
 
 def map_fd(fd: int, *, writable: bool, populate: bool = False) -> torch.Tensor:
     """The whole file as bytes. The mapping lasts as long as any view of the tensor."""
-    mapping = mmap.mmap(fd, 0, prot=mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0))
+    nbytes = os.fstat(fd).st_size
+    # Huge pages need an aligned address, which Python's mmap cannot ask for. So it owns a larger range.
+    mapping = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+    address = np.frombuffer(mapping, np.uint8).ctypes.data
+    address += -address % _HUGE_PAGE
+    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+    if _mmap(address, nbytes, protection, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) != address:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
     descriptors.parents_only(mapping).madvise(mmap.MADV_DONTFORK)  # data-loader workers would keep it alive
+    if populate:
+        _populate(address, nbytes)
     # torch has no read-only tensors and warns about read-only buffers, so hand it the bare address.
-    array = _Anywhere.from_address(address := np.frombuffer(mapping, np.uint8).ctypes.data)
-    # MAP_POPULATE would stop the whole process, heartbeats too, for as long as a large model takes.
-    for start in range(0, len(mapping) if populate else 0, _POPULATED_AT_ONCE):
-        size = ctypes.c_size_t(min(_POPULATED_AT_ONCE, len(mapping) - start))
-        if _libc.madvise(ctypes.c_void_p(address + start), size, _MADV_POPULATE_READ):
-            break  # before Linux 5.14, pages come when they are first touched
+    array = _Anywhere.from_address(address)
     array.mapping = mapping  # type: ignore[attr-defined]
-    return torch.frombuffer(array, dtype=torch.uint8, count=len(mapping))
+    return torch.frombuffer(array, dtype=torch.uint8, count=nbytes)
+
+
+def _populate(address: int, nbytes: int) -> None:
+    """Give new shared memory its pages, huge ones where the kernel can (Linux 6.1), which speeds up reads.
+
+    MAP_POPULATE would stop the whole process, heartbeats too, for as long as a large model takes.
+    """
+    huge = True
+    for start in range(address, address + nbytes, _POPULATED_AT_ONCE):
+        size = min(_POPULATED_AT_ONCE, address + nbytes - start)
+        if huge := huge and size == _POPULATED_AT_ONCE:
+            host_view(start, size)[::_HUGE_PAGE].tobytes()  # a range with no page at all is left alone
+            # After one refusal, the kernel would only compact memory in vain.
+            huge = not _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), _MADV_COLLAPSE)
+        if _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), _MADV_POPULATE_READ):
+            break  # before Linux 5.14, pages come when they are first touched
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
