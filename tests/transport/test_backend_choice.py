@@ -110,7 +110,7 @@ async def test_a_fault_in_a_backend_ends_the_link_with_its_text(plugin):
         (os, "memfd_create", errno.EPERM),
         (os, "ftruncate", errno.ENOSPC),
         (socket, "send_fds", errno.EPERM),
-        (socket, "recv_fds", errno.EMFILE),
+        (socket, "recv_fds", errno.EPERM),
     ],
 )
 async def test_refused_shared_memory_falls_back_and_says_why(module, call, code, monkeypatch, caplog):
