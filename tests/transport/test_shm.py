@@ -59,11 +59,11 @@ async def test_a_refusal_half_way_falls_back_for_good(caplog):
 
 async def test_what_is_read_after_a_cancelled_send_is_never_delivered():
     def hold_the_last_read(offset):
-        if offset == 14 * MIB:
+        if offset == 16 * MIB:
             reached.set()
             changed.wait(30)
 
-    reached, changed, source = threading.Event(), threading.Event(), full(16 * MIB, 1)
+    reached, changed, source = threading.Event(), threading.Event(), full(18 * MIB, 1)
     with pytest.raises(transport.PeerLost):  # noqa: PT012
         async with channel(backend="shm") as (sender, receiver), _on_each_read(hold_the_last_read):
             async with anyio.create_task_group() as group:

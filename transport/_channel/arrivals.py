@@ -1,6 +1,7 @@
 """A call to `recv`, and a message on its way into memory."""
 
 import contextlib
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,23 +18,28 @@ Tensors = dict[str, torch.Tensor]
 class Request:
     """Made on the caller's thread."""
 
-    __slots__ = ("dense", "into", "key", "on_host", "ready", "used")
+    __slots__ = ("addresses", "dense", "event", "into", "key", "on_host", "ready", "used")
 
     def __init__(self, into: Mapping[str, Any] | None) -> None:
         self.into: Tensors = {}
-        self.key = None
+        self.key = self.addresses = None
+        self.event: Event | None = None
         self.dense = self.on_host = True
         self.ready: Ready | None = None  # until the caller's queued kernels are done with the tensors
         self.used = False  # a message has gone straight into them
         if into:
             bundle = Bundle(into, _writable)
-            self.into, self.key = dict(zip(into, bundle.values, strict=True)), bundle.key
-            self.dense = bundle.addresses is not None
-            self.on_host = self.dense or all(tensor.is_cpu for tensor in bundle.values)
-            self.ready = None if self.on_host else Ready(bundle.values)
+            self.into, self.key = bundle.tensors, bundle.key
+            self.addresses, self.dense = bundle.addresses, bundle.addresses is not None
+            self.on_host = self.dense or all(tensor.is_cpu for tensor in self.into.values())
+            self.ready = None if self.on_host else Ready(self.into.values())
 
     def mismatch(self, form: Form) -> str | None:
         return None if self.key == form.key else form.mismatch(self.into)
+
+    def takes(self, form: Form, *, inline: bool) -> bool:
+        """Whether a message can go straight into these tensors."""
+        return bool(self.into) and not self.ready and (self.dense or not inline) and not self.mismatch(form)
 
 
 def _writable(name: str, value: Any) -> torch.Tensor:
@@ -48,23 +54,11 @@ def _writable(name: str, value: Any) -> torch.Tensor:
 class Arrival:
     """A message, from its header until `recv` returns it."""
 
-    __slots__ = (
-        "checksum",
-        "cost",
-        "event",
-        "form",
-        "inline",
-        "meta",
-        "missing",
-        "request",
-        "tensors",
-        "views",
-    )
-
-    def __init__(self, begin: protocol.Begin, form: Form, meta: Any, request: Request | None, event: Event):
-        self.form, self.meta, self.cost, self.event = form, meta, form.cost(begin.meta), event
+    def __init__(self, begin: protocol.Begin, form: Form) -> None:
+        self.form, self.cost, self.started = form, form.cost(begin.meta), time.monotonic()
         self.inline, self.checksum = begin.inline, begin.checksum
-        self.request = request  # whose memory the tensors are in
+        self.meta: Any = None
+        self.request: Request | None = None  # whose memory the tensors are in
         self.tensors: Tensors = {}
         self.views: list[memoryview] = []  # of those, if the payload comes on the lane
         self.missing: list[memoryview] = []  # the part of those that is still to come
@@ -83,7 +77,8 @@ class Arrival:
             }
 
     def expect_on_lane(self, filled: int = 0) -> None:
-        addresses = list(map(torch.Tensor.data_ptr, self.tensors.values()))
+        known = self.request.addresses if self.request and self.tensors is self.request.into else None
+        addresses = known or list(map(torch.Tensor.data_ptr, self.tensors.values()))
         self.views = lane.views_of(addresses, self.form.sizes)
         self.missing = lane.skipped(self.views, filled) if filled else self.views.copy()
 

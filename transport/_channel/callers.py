@@ -202,7 +202,19 @@ class Turn:
             self._line.append(future := Future[None]())
             return future
 
-    def withdraw(self, future: Future[None]) -> None:
+    async def wait(self, future: Future[None], deadline: float, caller: Caller) -> bool:
+        """False, with the request withdrawn, if the deadline came first."""
+        try:
+            while not future.done() and time.monotonic() < deadline:
+                await caller.finished(future, deadline)
+        except BaseException:
+            self._withdraw(future)
+            raise
+        if not (taken := future.done()):
+            self._withdraw(future)
+        return taken
+
+    def _withdraw(self, future: Future[None]) -> None:
         with self._lock:
             if future in self._line:
                 return self._line.remove(future)

@@ -1,7 +1,6 @@
 """What a message's tensors are: their names, dtypes and shapes, which travel once however often they repeat."""
 
 import math
-import operator
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -15,49 +14,45 @@ from . import protocol
 Key = tuple[tuple[str, ...], tuple[torch.dtype, ...], tuple[tuple[int, ...], ...]]
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _LARGE = 256 << 10  # forms that weigh more take turns in one slot, which bounds the memory of all the slots
-_dtype, _shape, _is_cpu = map(operator.attrgetter, ("dtype", "shape", "is_cpu"))
+_COMPLEX = frozenset(dtype for dtype in DTYPE_NAMES if dtype.is_complex)
 
 
 class Bundle:
-    """A caller's tensors, looked at once. `map` keeps the loops in C: a message may have 10,000 of them."""
+    """A caller's tensors, looked at once."""
 
-    __slots__ = ("addresses", "key", "values")
+    __slots__ = ("addresses", "key", "tensors")
 
     def __init__(self, tensors: Mapping[str, Any], check: Callable[[str, Any], torch.Tensor] = as_tensor):
-        self.values: list[torch.Tensor] = list(tensors.values())
+        self.tensors: dict[str, torch.Tensor] = dict(tensors)
         self.addresses: list[int] | None = None
         """Set if each tensor is one range of host memory."""
         try:
-            if (
-                _PLAIN.issuperset(map(type, self.values))
-                and self._look(tensors)
-                and all(self.addresses or ())
-            ):
+            if _PLAIN.issuperset(map(type, self.tensors.values())) and self._look():
                 return
         except RuntimeError:  # `check` says what is wrong with it
             pass
-        self.values = [check(name, value) for name, value in tensors.items()]
-        self._look(tensors)
+        self.tensors = {name: check(name, value) for name, value in tensors.items()}
+        self._look()
 
-    def _look(self, tensors: Mapping[str, Any]) -> bool:
-        values, kind = self.values, torch.Tensor
-        self.key: Key = tuple(tensors), tuple(map(_dtype, values)), tuple(map(_shape, values))
-        dense = (
-            all(map(_is_cpu, values))
-            and all(map(kind.is_contiguous, values))
-            and not any(map(kind.is_neg, values))
-            and not any(map(kind.is_conj, values))
-        )
-        self.addresses = list(map(kind.data_ptr, values)) if dense else None
-        return dense
+    def _look(self) -> bool:
+        """True if no tensor needs a closer look."""
+        dtypes, shapes, addresses = [], [], []
+        for t in self.tensors.values():
+            dtypes.append(dtype := t.dtype)
+            shapes.append(t.shape)
+            if t.is_cpu and t.is_contiguous() and not (t.is_neg() or (dtype in _COMPLEX and t.is_conj())):
+                addresses.append(t.data_ptr())
+        self.key: Key = tuple(self.tensors), tuple(dtypes), tuple(shapes)
+        self.addresses = addresses if len(addresses) == len(shapes) else None
+        return self.addresses is not None and all(addresses)
 
     def host_copy(self) -> dict[str, torch.Tensor]:
         """Contiguous, and exact to the bit. It waits for the work that this thread has queued on a GPU."""
         names, dtypes, shapes = self.key
         copies = [empty(shape, dtype, CPU) for dtype, shape in zip(dtypes, shapes, strict=True)]
         if self.addresses is None:
-            Ready(self.values).wait()
-            Copies(zip(copies, self.values, strict=True)).run()
+            Ready(self.tensors.values()).wait()
+            Copies(zip(copies, self.tensors.values(), strict=True)).run()
         else:
             for copy, address in zip(copies, self.addresses, strict=True):
                 move(copy.data_ptr(), address, copy.nbytes)
@@ -82,7 +77,7 @@ class Form:
             raise ValueError(
                 f"{len(names)} tensors are past the limit of {protocol.MAX_TENSORS} in one message"
             )
-        for name, dtype, shape, value in zip(names, dtypes, shapes, bundle.values, strict=True):
+        for name, dtype, shape, value in zip(names, dtypes, shapes, bundle.tensors.values(), strict=True):
             if type(name) is not str or dtype not in DTYPE_NAMES:
                 as_tensor(name, value)
             if len(shape) > protocol.MAX_DIMS:

@@ -69,12 +69,12 @@ def inline_bytes(link: Link, settings: Settings) -> int:
 
 def fits(form: Form, limit: int) -> bool:
     """A message of many tiny tensors may be larger: a backend would only add to the work for each."""
-    count = len(form.sizes)
-    return count <= _MOST_TENSORS and form.nbytes <= max(limit, min(16 * limit, _TINY * count, _MOST))
+    count, nbytes = len(form.sizes), form.nbytes
+    return count <= _MOST_TENSORS and (nbytes <= limit or nbytes <= min(16 * limit, _TINY * count, _MOST))
 
 
 def views_of(addresses: Sequence[int], sizes: Sequence[int]) -> list[memoryview]:
-    return [host_view(address, size) for address, size in zip(addresses, sizes, strict=True) if size]
+    return list(filter(None, map(host_view, addresses, sizes)))
 
 
 def checksum(views: Sequence[Bytes]) -> int:
@@ -126,13 +126,13 @@ class LaneReader:
     def fill(self, views: list[memoryview]) -> int:
         """Write the next bytes to `views`, and take the part that is filled off the list."""
         if self._buffer:
-            moved = 0
+            buffer, moved = self._buffer, 0
             for view in views:
-                if not (part := self._buffer[moved : moved + len(view)]):
+                if (end := moved + len(view)) > len(buffer):
+                    view[: len(buffer) - moved], moved = buffer[moved:], len(buffer)
                     break
-                view[: len(part)] = part
-                moved += len(part)
-            del self._buffer[:moved]
+                view[:], moved = buffer[moved:end], end
+            del buffer[:moved]
         else:
             moved = self.pipe.read_into(views)
             self.moved += moved

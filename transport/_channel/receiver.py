@@ -8,7 +8,6 @@ import torch
 
 from .._link import check_timeout
 from .._runtime import Closed, EndOfStream, IoThread, recording
-from .._runtime.recorder import DONE
 from .arrivals import Request
 from .callers import Caller
 from .receiving import Receiving
@@ -49,13 +48,7 @@ class Receiver:
         if into is not None and type(into) is not dict and not isinstance(into, Mapping):
             raise TypeError(f"into must be a mapping from name to tensor, not {type(into).__name__}")
         check_timeout(timeout)
-        end, request = self._end, Request(into)
-        with end.recorder.operation("recv", peer=end.peer) as event:
-            try:
-                arrival = await end.recv(request, timeout, self._caller)
-            except EndOfStream as ended:
-                end.recorder.end(event, ended, DONE)
-                raise
+        arrival = await self._end.recv(Request(into), timeout, self._caller)
         return Message(arrival.tensors, arrival.meta)
 
     async def aclose(self) -> None:

@@ -5,6 +5,7 @@ and the caller is away, and it runs the transfers that come on the backend.
 """
 
 import copy
+import math
 import threading
 import time
 from collections import deque
@@ -28,11 +29,11 @@ from .._runtime import (
     in_thread,
     msgpack,
 )
-from .._runtime.recorder import BaseRecorder
+from .._runtime.recorder import DONE, BaseRecorder, Event
 from ..backends import Payload, Pipe
 from . import lane, protocol
 from .arrivals import Arrival, Request, Tensors
-from .callers import Caller, Doorbell, Turn, deadline_of, wait_for_pipe
+from .callers import Caller, Doorbell, Turn, wait_for_pipe
 from .forms import Forms
 from .statistics import lane_error, note_loss
 
@@ -106,17 +107,11 @@ class Receiving:
 
     async def recv(self, request: Request, timeout: float | None, caller: Caller) -> Arrival:
         self._engine.check_process()
-        deadline = deadline_of(timeout)
         await caller.start()
-        if turn := self._turn.request():
-            try:
-                while not turn.done():
-                    await caller.finished(turn, deadline)
-                    if time.monotonic() >= deadline and not turn.done():
-                        raise self._late(timeout)
-            except BaseException:
-                self._turn.withdraw(turn)
-                raise
+        started = time.monotonic()
+        deadline = math.inf if timeout is None else started + timeout
+        if (turn := self._turn.request()) and not await self._turn.wait(turn, deadline, caller):
+            raise self._late(timeout)
         try:
             await caller.share(self._last_cost)
             if request.ready:  # first: after a grant, a long queue of kernels would look like a stall
@@ -129,19 +124,26 @@ class Receiving:
                 if self._arrivals:  # or it has been closed meanwhile
                     self._arrivals.popleft()
                 self._window.consume(arrival.cost)
-                self._last_cost = arrival.cost
-                self._request, self._attended = None, time.monotonic()
+                self._last_cost, self._request, self._attended = arrival.cost, None, time.monotonic()
                 self._grant()
+            if request.event:
+                self.recorder.end(request.event)
             return arrival
-        except BaseException:
+        except BaseException as error:
             with self._lock:
                 self._request = None
                 self._grant()  # it may have read what the sender waits to hear of
+            self.recorder.end(self._record(request), error, DONE if isinstance(error, EndOfStream) else None)
             if request.used and not self._closed:
                 await caller.call(self._engine, lambda: self._let_go(request), shield=True)
             raise
         finally:
             self._turn.release()
+
+    def _record(self, request: Request) -> Event:
+        """Only a call that waits or fails has an event: the message's own tells of the others."""
+        request.event = request.event or self.recorder.begin("recv", peer=self.peer)
+        return request.event
 
     def _late(self, timeout: float | None) -> TimeoutError:
         return TimeoutError(f"no message from {self.peer} (timeout={timeout:g} s)")
@@ -164,6 +166,7 @@ class Receiving:
                 fd = self._bell.news_or_pipe if self._on_lane and not request.ready else self._bell.news
                 self._bell.listen()
             try:
+                self._record(request)
                 with self._attendance:
                     await caller.readable(fd, deadline)
             finally:
@@ -208,6 +211,7 @@ class Receiving:
             if not arrival.missing:
                 if self._lane.pipe.fallible and arrival.views:
                     lane.verify(arrival.views, arrival.checksum)
+                self.recorder.tally("receive", arrival.started, arrival.form.nbytes, self.peer)
                 self._arrive(arrival)
             return True
         except BaseException as error:
@@ -223,31 +227,21 @@ class Receiving:
             raise ProtocolError(f"its message of {form.nbytes} bytes is past the limit of {self._max_bytes}")
         if begin.inline and not lane.fits(form, self._inline_bytes):
             raise ProtocolError(f"it sent {form.nbytes} bytes on a lane for messages of {self._inline_bytes}")
-        self._window.begin(form.cost(begin.meta))
-        meta, request = msgpack.from_peer(protocol.metas, begin.meta), self._request
-        if self._arrivals or not request or not request.into or request.ready or request.mismatch(form):
-            request = None
-        elif request.dense or not begin.inline:
-            request.used = True
-        else:
-            request = None
-        event = self.recorder.begin(
-            "receive", peer=self.peer, backend=self.link.name, tensors=len(form.names)
-        )
-        self._incoming = arrival = Arrival(begin, form, meta, request, event)
+        arrival = Arrival(begin, form)
+        self._window.begin(arrival.cost)
+        arrival.meta, request = msgpack.from_peer(protocol.metas, begin.meta), self._request
+        if request and request.takes(form, inline=begin.inline) and not self._arrivals:
+            arrival.request, request.used = request, True
+        self._incoming = arrival
         if arrival.inline:
             arrival.allocate(self._device)
             arrival.expect_on_lane()
         return arrival
 
     def _arrive(self, arrival: Arrival) -> None:
-        arrival.event.bytes = arrival.form.nbytes
-        self.recorder.end(arrival.event)
         self._arrivals.append(arrival)
         self._incoming = None
         self._window.arrived += 1
-        if arrival.request:
-            self._attended = time.monotonic()
 
     def _grant(self) -> None:
         if self._window.grant(waiting=self._request is not None and not self._request.ready):
@@ -340,8 +334,7 @@ class Receiving:
             seen = self._lane.moved
             moved = self._step()
             if moved or self._broken or seen != self._lane.moved:
-                self._grant()
-                self._bell.ring()
+                self._pass_on()
             return moved
 
     async def _transfer(self, arrival: Arrival) -> None:
@@ -351,22 +344,28 @@ class Receiving:
                 self.link.backend.recv(Payload(list(arrival.tensors.values())))
 
         try:
-            await self.link.run(fill)
+            with self.recorder.operation("receive", peer=self.peer, backend=self.link.name) as event:
+                event.tensors = len(arrival.form.names)
+                await self.link.run(fill)
+                event.bytes = arrival.form.nbytes
         except TransportError as error:
             self._broken, self._ending = True, error
             return
         with self._lock:
             self._arrive(arrival)
-            self._grant()
-            self._bell.ring()
+            self._pass_on()
         self._changed.notify()
+
+    def _pass_on(self) -> None:
+        if not self._incoming and self._arrivals and self._arrivals[-1].request:  # its caller will be back
+            self._attended = time.monotonic()
+        self._grant()
+        self._bell.ring()
 
     def _end(self, error: TransportError) -> None:
         if not (self._error or isinstance(error, EndOfStream)):
             note_loss(self.recorder, self.peer, error)
         with self._lock:
-            if self._incoming:
-                self.recorder.end(self._incoming.event, error)
             self._error, self._broken, self._incoming = error, True, None
             self._bell.ring()
         self._changed.notify()

@@ -89,12 +89,16 @@ class Sender:
         if type(tensors) is not dict and not isinstance(tensors, Mapping):
             raise TypeError(f"send takes a mapping from name to tensor, not {type(tensors).__name__}")
         message = end.prepare(tensors, encode_meta(meta))
-        with end.recorder.operation(
-            "send", peer=end.peer, backend=end.link.name, tensors=len(tensors)
-        ) as event:
-            await caller.start()
-            await end.send(message, timeout, caller)
-            event.bytes = message.form.nbytes
+        await caller.start()
+        started = time.monotonic()
+        if end.start(message):
+            end.recorder.tally("send", started, message.form.nbytes, end.peer)
+        else:
+            with end.recorder.operation(
+                "send", peer=end.peer, backend=self.backend, tensors=len(tensors)
+            ) as event:
+                await end.finish(message, timeout, caller)
+                event.bytes = message.form.nbytes
         await caller.share(message.cost)  # last, or the message of a later call could overtake this one
 
     async def flush(self, *, timeout: float | None = None) -> None:

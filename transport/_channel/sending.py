@@ -116,9 +116,9 @@ class Sending:
                 f"{self.peer} has set; split the message or raise max_message_bytes= there"
             )
         form.check_frame(meta)
-        message = Outgoing(form, bundle.values, meta)
-        if addresses is None and form.nbytes and not all(tensor.is_cpu for tensor in bundle.values):
-            message.ready = Ready(bundle.values)
+        message = Outgoing(form, list(bundle.tensors.values()), meta)
+        if addresses is None and form.nbytes and not all(tensor.is_cpu for tensor in message.tensors):
+            message.ready = Ready(message.tensors)
         elif lane.fits(form, self._inline_bytes):
             if addresses is None and form.nbytes:
                 message.tensors = list(bundle.host_copy().values())
@@ -128,14 +128,18 @@ class Sending:
                 message.checksum = lane.checksum(message.views)
         return message
 
-    async def send(self, message: Outgoing, timeout: float | None, caller: Caller) -> None:
+    def start(self, message: Outgoing) -> bool:
+        """True if the whole message has left. Otherwise `finish` must follow."""
         with self._lock:
             if self._offer(message) and not (self._lane.unsent or self._broken):
-                return
+                return True
             self._calls += 1
+            return False
+
+    async def finish(self, message: Outgoing, timeout: float | None, caller: Caller) -> None:
         try:
             if message.number:
-                await self._finish(message, deadline_of(timeout), caller)
+                await self._write_the_rest(message, deadline_of(timeout), caller)
             else:
                 with self._attendance:
                     await caller.call(
@@ -205,7 +209,7 @@ class Sending:
         if not self.error:
             self._tasks.start(soon)
 
-    async def _finish(self, message: Outgoing, deadline: float, caller: Caller) -> None:
+    async def _write_the_rest(self, message: Outgoing, deadline: float, caller: Caller) -> None:
         """Write the rest of a message as the receiver makes room. At the deadline a copy takes its place."""
         while True:
             with self._lock:

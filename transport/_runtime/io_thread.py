@@ -79,7 +79,9 @@ class IoThread:
         return self._pid != os.getpid()
 
     def check_process(self) -> None:
-        if self.inherited:
+        if (
+            IoThread._shared is not self and self.inherited
+        ):  # a fork clears the first, which spares a system call
             raise RuntimeError("this object belongs to the process that this one was forked from")
 
     def release(self) -> None:

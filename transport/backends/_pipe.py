@@ -11,7 +11,7 @@ from .._runtime import PeerLost
 
 STEP = 1 << 20  # about the most that one call moves
 _MAX_VIEWS = 1024  # what one system call takes
-_LOCAL_BUFFER = 1 << 20
+_LOCAL_BUFFER = 2 << 20
 Bytes = bytes | bytearray | memoryview
 
 

@@ -36,7 +36,7 @@ class Shm(Backend):
     rank = 40
     same_host = private = True
     durable_mappings = True
-    inline_bytes = _LEAST_OFFER - 1
+    inline_bytes = 16 << 20
 
     def __init__(self) -> None:
         self._sock: socket.socket

@@ -19,6 +19,7 @@ from .format import CANCELLED, DONE, FAILED, OPEN, TIMEOUT, E, Event, Header, Ow
 
 # For each kind and state, so that a flood of one sort never pushes out the last of another.
 _KEPT, _FAILURES_KEPT = 256, 64
+_MOMENT = 0.1
 _LONGEST_TEXT = 600
 _PRINTED_VALUES = re.compile(r"\b(tensor|array)\((?:[\[\d-]|True|False|nan|inf|indices=)[^)]*\)?")
 _TELLING = 8  # so many characters of a token are not in a text by chance
@@ -45,6 +46,7 @@ class BaseRecorder(Generic[E]):
         self.alarm: Callable[[], None] = lambda: None  # asks for a dump now
         self._token = token.decode(errors="replace")
         self._numbers = itertools.count()
+        self._tallied: dict[str, tuple[E, Total]] = {}
         self._open: dict[int, E] = {}
         self._rings: defaultdict[tuple[str, str], deque[E]] = defaultdict(deque)
 
@@ -81,6 +83,24 @@ class BaseRecorder(Generic[E]):
         else:
             self._keep(event)
         del self._open[event.seq]
+
+    def tally(self, kind: str, start: float, nbytes: int, peer: str) -> None:
+        """A success that was too quick for an event of its own. Those within a moment of each other share one."""
+        now, last = time.monotonic(), self._tallied.get(kind)
+        if last is None or now - last[0].start > _MOMENT or last[0].peer != peer:
+            event = self.begin(kind, peer=peer, bytes=nbytes)
+            event.start = start
+            self.end(event)
+            self._tallied[kind] = event, self.totals[kind, DONE]
+            return
+        event, total = last
+        event.end = now
+        event.bytes += nbytes
+        event.repeats += 1
+        total.count += 1
+        total.seconds += now - start
+        total.bytes += nbytes
+        self.changes += 1
 
     def note(self, kind: str, state: str = DONE, detail: str = "", **fields: Any) -> None:
         now = time.monotonic()
