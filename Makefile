@@ -46,7 +46,7 @@ test-trl test-verl: test-%: .venv-%/ready
 
 chaos: .venv/test-ready
 	.ci/install-etcd
-	$(BIN)/python -m tests.chaos --faults 500 $(ARGS)
+	$(BIN)/python -m tests.chaos --faults 600 $(ARGS)
 
 simulate: .venv/test-ready
 	$(BIN)/python -m tests.simulation --schedules 10000 $(ARGS)

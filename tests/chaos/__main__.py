@@ -1,4 +1,4 @@
-"""python -m tests.chaos --faults 500 --seed 1"""
+"""python -m tests.chaos --faults 600 --seed 1"""
 
 import argparse
 import logging
@@ -28,7 +28,7 @@ def parse():
     parser = argparse.ArgumentParser(
         prog="python -m tests.chaos", description="Random faults on real processes."
     )
-    parser.add_argument("--faults", type=positive, default=500)
+    parser.add_argument("--faults", type=positive, default=600)
     parser.add_argument("--seed", type=int, default=1, help="picks the faults; timing still varies")
     parser.add_argument("--per-job", type=positive, default=100, help="faults before a new job starts")
     parser.add_argument("--first-job", type=int, default=0, help="to repeat one job, or to run in slices")
