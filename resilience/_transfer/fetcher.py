@@ -95,7 +95,8 @@ class Fetcher:
         while (tier := self._nearest(untried)) and (missing or not used):
             failed = await _each(tier, functools.partial(self._describe, request))
             if not failed:
-                key += tuple((holding.member, holding.digest) for holding in tier)
+                # Nested, since the plan for a second tier covers only what the first one has left.
+                key += (tuple((holding.member, holding.digest) for holding in tier),)
                 used.add(key)
                 if key not in self._steps:
                     self._keep_steps(used)  # free before allocating

@@ -358,7 +358,12 @@ class _Generator:
         subscriber = self._subscriber
         if self._holds is None:
             return
-        wrong = weights.differences(subscriber.weights, subscriber.rank, subscriber.world_size, *self._holds)
+        seat = subscriber.rank, subscriber.world_size
+        wrong = weights.differences(subscriber.weights, *seat, *self._holds)
         if wrong or subscriber.version != self._holds[1]:
             problem = f"{when}, (run, version) {self._holds} has wrong elements {wrong}"
+            run, version = self._holds
+            for other in (run, version - 1), (run, version + 1), (run - 1, version):
+                log.info("against %s: %s", other, weights.differences(subscriber.weights, *seat, *other))
+            log.info("its record: %s", subscriber._inner._front.core.membership.recorder.events()[:40])
             self._process.tell("wrong", f"{problem}, and subscriber.version is {subscriber.version}")

@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import logging
 import time
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from resilience import Dropped
 from rl_bridge import Shard
 from rl_bridge.blocking import Coordinator, Job, Publisher, Subscriber
 from tests.procs import until
+from transport._runtime import inject
 
 LEASE, TOKEN = 0.6, "secret"
 
@@ -43,8 +46,10 @@ def trainer(parent, url, rank=0, size=1):
             if order == "stall":
                 hold_gil(parent)
                 continue
-            part = Shard(torch.full((2,), float(order)), (2 * size,), (2 * rank,))
-            parent.send(publisher.publish({"w": part}, order).wait(30).delivered)
+            part = Shard(torch.full((2,), float(abs(order))), (2 * size,), (2 * rank,))
+            update = publisher.publish({"w": part}, abs(order))
+            if order > 0:  # a negative one is not waited for
+                parent.send(update.wait(30).delivered)
     return warnings.seen
 
 
@@ -112,6 +117,43 @@ def test_a_generator_that_held_the_gil_goes_on(url, spawn, size, stalled):
                 rank.send(version)
             assert [rank.recv() for rank in ranks] == [(version, [version] * 2, True)] * size
             until(lambda: update.wait(30).delivered == ["g"])  # noqa: B023
+
+
+def test_a_holder_that_returns_during_a_fetch_does_not_spoil_the_next_one(url, spawn):
+    """That fetch plans for one rank and then for the rest. Neither plan will do for both ranks at once."""
+    ranks, w, may_fetch = (
+        started([spawn(trainer, url, rank, 2) for rank in range(2)]),
+        torch.zeros(4),
+        Event(),
+    )
+
+    def weights(view):
+        may_fetch.wait(30)
+        return {"w": w}
+
+    def publish(version):
+        for rank in ranks:
+            rank.send(-version)
+
+    def come_back():
+        if not woken:
+            woken.append(wake([ranks[late]]))
+            until(lambda: [member.state for member in job.members()] == ["active"] * 3)
+            time.sleep(0.1)  # for the subscriber to hear of it
+
+    woken = []
+    with Subscriber(url, weights, group="g", backend="tcp") as subscriber, Job(url) as job:
+        publish(1)
+        until(lambda: job.members()[0].version == 1)
+        late = min(job.members()[:2], key=lambda member: member.id).rank  # the last holder in the order
+        with ThreadPoolExecutor(1) as pool, inject("staging.allocating", come_back):
+            syncing = pool.submit(subscriber.sync, timeout=30)
+            time.sleep(0.1)  # for the fetch to be ordered, with both ranks as its holders
+            stall(url, [ranks[late]])
+            may_fetch.set()
+            assert syncing.result() == 1
+        publish(2)
+        assert (subscriber.sync(timeout=30), w.tolist()) == (2, [2] * 4)
 
 
 def test_on_etcd_too(etcd, spawn):
