@@ -13,10 +13,8 @@ from .shard_buffer import ShardBuffer
 
 _flat = itertools.chain.from_iterable
 _ASPECTS: list[Callable[[torch.Tensor], object]] = [
-    attrgetter("dtype"),
     torch.Tensor.data_ptr,
     torch.Tensor.dim,
-    torch.Tensor.is_conj,
     torch.Tensor.is_neg,
 ]
 
@@ -50,7 +48,11 @@ def memory_of(tensors: list[torch.Tensor]) -> list[object]:
     """Equal for tensors that read the same memory in the same way."""
     # Flat, and without a container for each tensor: those would set off the garbage collector.
     sizes = [list(_flat(map(aspect, tensors))) for aspect in (torch.Tensor.size, torch.Tensor.stride)]
-    return [*sizes, *(list(map(aspect, tensors)) for aspect in _ASPECTS)]
+    dtypes = list(map(attrgetter("dtype"), tensors))
+    aspects = (
+        [*_ASPECTS, torch.Tensor.is_conj] if any(dtype.is_complex for dtype in set(dtypes)) else _ASPECTS
+    )
+    return [*sizes, dtypes, *(list(map(aspect, tensors)) for aspect in aspects)]
 
 
 class Recall:
@@ -61,11 +63,14 @@ class Recall:
         indices = {id(tensor): index for index, tensor in enumerate(seen.tensors)}
         self._indices = [indices.get(id(tensor), -1) for tensor in made.flat()]
         self._complete = -1 not in self._indices
+        self._by_device = [indices.get(id(tensor), -1) for tensor in made.one_for_each_device]
 
     def again(self, seen: Glance) -> ShardBuffer | None:
         if not (self._complete and seen.signature == self._signature):
             return None
-        return _Listed(self._layout, list(map(seen.tensors.__getitem__, self._indices)))
+        same = _Listed(self._layout, list(map(seen.tensors.__getitem__, self._indices)))
+        same.one_for_each_device = [seen.tensors[index] for index in self._by_device]
+        return same
 
 
 class _Listed(ShardBuffer):

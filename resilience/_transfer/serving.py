@@ -15,13 +15,12 @@ from .._membership import Cause, MemberEvent, Membership
 from . import protocol
 from .delta_policy import DeltaChoice, DeltaPolicy
 from .intake import blob_payload
-from .pacing import LONG_ROUTE, MIB, STRETCH, BatchSize, ReaderClock, gil_is_busy
-from .protocol import MOST_GRAIN, Refused, Spans
+from .pacing import LONG_ROUTE, BatchSize, ReaderClock, gil_is_busy
+from .protocol import Refused, Spans
 from .relay import Chain, Stop
 from .snapshot_refs import Basis, Holder, Lendable, Loan
 from .wanted import Wanted, in_order
 
-_DELTA_BATCH = 16 * MIB  # bytes of weights, so that the reader patches one batch while the next is scanned
 _DELTA_HEADER = 16
 
 
@@ -234,10 +233,8 @@ class ReadServer:
         busy = wanted.nbytes >= LONG_ROUTE and not read.window and (read.busy or gil_is_busy())
         for at, stop in only:
             while at < stop:
-                # Batches are short only so that relays can pass them on soon, or deltas be patched meanwhile.
-                long = busy or (self._batch.settled and not (basis or read.intake or self._has_twin(wanted)))
-                size = max(self._batch.nbytes, _DELTA_BATCH if basis else 0)
-                size, grain = size * (STRETCH if long else 1), min(size, MOST_GRAIN) if busy else 0
+                relayed = bool(read.intake) or self._has_twin(wanted)
+                size, grain = self._batch.choose(deltas=basis is not None, relayed=relayed, busy=busy)
                 end = min(stop, max(at + 1, wanted.reach(at, min(size, read.window or size))))
                 end = await found.available(wanted, at, end, basis)
                 event.bytes += await self._send(found, wanted, at, end, basis, grain)

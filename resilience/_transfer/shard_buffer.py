@@ -1,9 +1,11 @@
 """A layout together with the memory that holds it."""
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -50,6 +52,10 @@ class ShardBuffer:
         if not held.contains(piece.box):
             raise IndexError(f"{piece.box} of {piece.name!r} is not held here")
         return tensor if held == piece.box else tensor[piece.box.slices(held)]
+
+    @functools.cached_property
+    def one_for_each_device(self) -> list[torch.Tensor]:
+        return list(dict(zip(map(attrgetter("device"), self.flat()), self.flat(), strict=True)).values())
 
     def flat(self) -> Iterable[torch.Tensor]:
         return itertools.chain.from_iterable(self.tensors.values())

@@ -1,7 +1,5 @@
 """From the weights that `publish` is given to a version that readers can borrow."""
 
-import itertools
-from operator import attrgetter
 
 import torch
 
@@ -50,8 +48,8 @@ class Snapshotter:
             raise ValueError(
                 'LoRA is merged into a snapshot; leave out snapshot=False, or pass lora="adapter"'
             )
-        sources = [*copied.flat(), *(computation.sources() if computation else ())]
-        home = next(map(attrgetter("device"), itertools.filterfalse(attrgetter("is_cpu"), sources)), CPU)
+        sources = [*copied.one_for_each_device, *(computation.sources() if computation else ())]
+        home = next((tensor.device for tensor in sources if not tensor.is_cpu), CPU)
         if (key := (home, layout.nbytes)) not in self._places:
             # The first version may come before the first step, and so before the optimiser's state.
             nbytes = layout.nbytes if self._snapshot else 0

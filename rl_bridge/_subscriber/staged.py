@@ -35,7 +35,7 @@ class Destination:
         if manifest and manifest.notes.adapter:
             check_adapter(target.weights, self.rename, target.layout, manifest)
         if (seen := glance(target.weights)) and seen.signature == target.seen:
-            return Ready(seen.tensors).wait
+            return Ready(target.stock.one_for_each_device).wait
         target.seen = None
         shards: Shards = resolve(target.weights, reshard=True, rename=self.rename)
         ready = Ready(shard.tensor for parts in shards.values() for shard in parts)

@@ -46,13 +46,21 @@ class RangeTable:
                 parts.append(self._trimmed(last, start, stop))
         return RangeTable(np.concatenate(parts) if parts else [])
 
-    def views(self, memory: torch.Tensor) -> list[torch.Tensor]:
-        """One tensor for each row, over a uint8 buffer. Wide elements make short ranges faster to copy."""
-        unit = self.alignment
+    def views(self, memory: torch.Tensor) -> list[tuple[int, torch.Tensor]]:
+        """The run as tensors over a uint8 buffer, each with its position. Alike rows at even steps are one."""
+        unit = self.alignment  # wide elements make short ranges faster to copy
         wide = memory[: memory.nbytes - memory.nbytes % unit].view(_UNITS[unit])
-        base, rows = int(wide.storage_offset()), (self.rows // [unit, unit, unit, 1]).tolist()
+        rows, base = self.rows // [unit, unit, unit, 1], int(wide.storage_offset())
+        steps = np.diff(rows[:, 0], append=0)
+        joined = (rows[1:, 1:] == rows[:-1, 1:]).all(axis=1) & (steps[:-1] > 0)  # each to the next
+        joined[1:] &= ~joined[:-1] | (steps[1:-1] == steps[:-2])
+        firsts = np.flatnonzero(np.append(True, ~joined))
+        table = np.column_stack(
+            [self.starts[firsts], np.diff(firsts, append=len(rows)), steps[firsts], rows[firsts]]
+        )
         return [
-            wide.as_strided((count, length), (stride, 1), base + at) for at, length, stride, count in rows
+            (position, wide.as_strided((many, count, length), (max(step, 0), stride, 1), base + offset))
+            for position, many, step, offset, length, stride, count in table.tolist()
         ]
 
     def locate(self, offsets: Integers) -> tuple[Integers, Integers]:

@@ -172,7 +172,7 @@ class _PreparedChunk(Chunk):
             places = zip(table.starts.tolist(), table.rows.tolist(), strict=False)
             self._dense = [(place, memory.data_ptr() + row[0], row[1]) for place, row in places]
         else:
-            self._other = list(zip(table.starts.tolist(), table.views(memory), strict=False))
+            self._other = table.views(memory)
 
     def pack(self, buffer: torch.Tensor) -> None:
         self._copy(buffer, packing=True)

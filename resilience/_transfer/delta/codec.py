@@ -88,7 +88,9 @@ def _decode(delta: memoryview, nbytes: int) -> tuple[NDArray[np.int64], NDArray[
     for column, plane in zip([*gaps.T[:width], *values.T], planes, strict=True):
         column[:] = plane
     steps = gaps.view("<u8").reshape(-1)
-    positions = np.cumsum(steps + 1) - 1
-    if max(steps.max(), positions.max()) >= numel:
+    largest = steps.max() if width > 3 else 0  # only wide gaps can make the sum wrap around
+    steps[1:] += 1
+    positions = np.cumsum(steps)
+    if max(largest, positions[-1]) >= numel:
         raise Damaged(f"the delta reaches beyond {numel} elements")
     return positions.view(np.int64), values
