@@ -26,15 +26,15 @@ class BatchSize:
         self._settled = False
         self._rate = 0.0
 
-    def choose(self, *, deltas: bool, relayed: bool, busy: bool) -> tuple[int, int]:
-        """The most bytes in the next batch, and its grain. It is short only where that lets work overlap."""
+    def choose(self, route: int, *, deltas: bool, relayed: bool, busy: bool) -> tuple[int, int]:
+        """The most bytes in a route's next batch, and its grain. Both are short only where work can overlap."""
         size = max(self._nbytes, _DELTA_BATCH if deltas else 0)
         if busy:
             size = max(size, 2 * _DELTA_BATCH if deltas else 0)  # each delta takes a dozen calls
             return size * STRETCH, min(size, MOST_GRAIN)
         if deltas or relayed or not self._settled:
             return size, 0
-        return max(size, 4 * MIB) * STRETCH, 0
+        return max(size, 4 * MIB) * STRETCH, 4 * MIB if route >= LONG_ROUTE else 0
 
     def timed(self, nbytes: int, seconds: float, *, whole: bool) -> None:
         """Parts of a read count only until a `whole` one has, and only once socket buffers are full."""
@@ -56,9 +56,9 @@ def gil_is_busy() -> bool:
 def _probe(tick: int) -> bool:
     # A vote, since the system's scheduler may delay one nap, and another waiter may cut one short.
     naps: list[bool] = []
-    while naps.count(True) < 2 and naps.count(False) < 4:
+    while naps.count(True) < 2 and naps.count(False) < 3:
         started = time.monotonic()
-        time.sleep(5e-5)
+        time.sleep(1e-4 * 2 ** len(naps))  # long enough for that thread to wake and take the GIL
         naps.append(time.monotonic() - started > sys.getswitchinterval() * 0.8)
     return naps[-1]
 

@@ -234,7 +234,9 @@ class ReadServer:
         for at, stop in only:
             while at < stop:
                 relayed = bool(read.intake) or self._has_twin(wanted)
-                size, grain = self._batch.choose(deltas=basis is not None, relayed=relayed, busy=busy)
+                size, grain = self._batch.choose(
+                    wanted.nbytes, deltas=basis is not None, relayed=relayed, busy=busy
+                )
                 end = min(stop, max(at + 1, wanted.reach(at, min(size, read.window or size))))
                 end = await found.available(wanted, at, end, basis)
                 event.bytes += await self._send(found, wanted, at, end, basis, grain)

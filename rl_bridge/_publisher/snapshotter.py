@@ -1,6 +1,5 @@
 """From the weights that `publish` is given to a version that readers can borrow."""
 
-
 import torch
 
 from resilience._layout import Layout

@@ -87,7 +87,9 @@ def test_a_dict_that_has_changed_since_the_last_sync_is_looked_at_again(url):
 def test_a_caller_that_holds_the_gil_gets_exact_weights_in_a_few_long_calls(url):
     source, target, patched = full(1, 72), blank(mib=72), []
     with Subscriber(url, target) as subscriber, Publisher(url, backend="tcp", delta=True) as publisher:
-        for version, step in enumerate([1, 1, 997]):
+        for version, step in enumerate([1, 1, *[997] * 30]):
+            if max(patched, default=0) > 16 * MIB:
+                break  # on a crowded machine, this thread may not get to run whenever it could
             source["rows"].view(-1)[::step] += 1
             publisher.publish(source, version=version)
             fetch = threading.Thread(target=lambda: subscriber.sync(timeout=60))

@@ -27,7 +27,7 @@ class Payload:
     table: RangeTable
     """The same, for a payload that was made by `of`."""
     grain = 0
-    """If not 0, Python is slow at one end, and chunks should have this many bytes. Equal at both ends."""
+    """If not 0, chunks should have this many bytes, to save calls. Equal at both ends."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._tensors = [tensor for tensor in tensors if tensor.nbytes]
