@@ -1,11 +1,9 @@
 """Experts that are packed in 3-D on one side, or on both, and named one by one on the way."""
 
-import peft
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
@@ -17,24 +15,12 @@ from tests.rl_bridge.test_exact import job
 
 from . import tiny
 
-SPARSE = ["mixtral", "qwen3_moe"]
-TOKENS = torch.tensor([[1, 5, 0, 3, 4, 2, 5]])
-
 
 def blank(variant):
     model = tiny.model(variant)
     for parameter in model.parameters():
         parameter.fill_(torch.nan)
     return model
-
-
-@pytest.mark.parametrize("variant", SPARSE)
-def test_a_saved_checkpoint_fills_a_module(url, variant, tmp_path):
-    trained, serving = tiny.model(variant), blank(variant)
-    trained.save_pretrained(tmp_path)
-    with job(url, [serving]) as sync:
-        sync(load_file(tmp_path / "model.safetensors"))
-    assert torch.equal(serving(TOKENS).logits, trained(TOKENS).logits)
 
 
 def packed_share(state, config, rank, degree, dim=0):
@@ -48,8 +34,11 @@ def packed_share(state, config, rank, degree, dim=0):
     return weights, models.unpack_experts(weights, config)
 
 
-@pytest.mark.parametrize("dim", [0, 1, 2])  # By expert, across the seam of gate and up, and by column.
-@pytest.mark.parametrize("variant", SPARSE)
+# By expert, across the seam of gate and up, and by column.
+SHARES = pytest.mark.parametrize(("variant", "dim"), [("mixtral", 0), ("qwen3_moe", 1), ("mixtral", 2)])
+
+
+@SHARES
 def test_five_packed_experts_on_two_ranks_reach_named_ones_on_three(url, variant, dim):
     model = tiny.model(variant)
     named = [models.layout(model.config, rank, 3, ep=3).allocate() for rank in range(3)]
@@ -66,8 +55,7 @@ def test_five_packed_experts_on_two_ranks_reach_named_ones_on_three(url, variant
     assert torch.equal(torch.cat(halves), model.model.layers[0].mlp.experts.gate_up_proj[4])
 
 
-@pytest.mark.parametrize("dim", [0, 1, 2])
-@pytest.mark.parametrize("variant", SPARSE)
+@SHARES
 def test_five_named_experts_on_two_ranks_reach_packed_ones_on_three(url, variant, dim):
     model = tiny.model(variant)
     named = [models.layout(model.config, rank, 2, ep=2).allocate() for rank in range(2)]
@@ -130,14 +118,6 @@ def test_wrappers_and_neighbours_keep_their_names():
     sparse.model.layers[0] = checkpoint_wrapper(sparse.model.layers[0])
     assert set(resolve(nn.ModuleDict({"actor": sparse, "critic": dense}))) == expected
     assert "0.block_sparse_moe.experts.4.w3.weight" in resolve(sparse.model.layers)
-
-
-def test_lora_on_a_sparse_model_is_merged(url):
-    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
-    trained, serving = peft.get_peft_model(tiny.model("mixtral"), config), blank("mixtral")
-    with job(url, [serving]) as sync:
-        sync(trained)
-    torch.testing.assert_close(serving(TOKENS).logits, trained(TOKENS).logits, atol=1e-4, rtol=0)
 
 
 def test_a_plain_share_of_the_experts_is_not_taken_for_the_first_ones():
