@@ -1,6 +1,7 @@
 """A Gloo group of real processes that run a test's functions."""
 
 import contextlib
+import gc
 import importlib
 import multiprocessing
 import os
@@ -44,6 +45,7 @@ def shared_url():
 
 def _fork(parent, module, world_size, store):
     functions = vars(importlib.import_module(module))  # once, before the fork
+    gc.freeze()  # DeepSpeed collects garbage at every turn, and each rank would copy the whole heap
     context, pipes = multiprocessing.get_context("fork"), []
     for rank in range(world_size):
         ours, theirs = context.Pipe()

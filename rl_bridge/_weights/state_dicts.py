@@ -32,6 +32,7 @@ class _Search:
     """For one set of names. Looking through the heap takes tens of milliseconds, so its result is kept."""
 
     models: "list[weakref.ref[Any]] | None" = None
+    memory: list[tuple[int, ...]] | None = None  # where the mapping's tensors were
     last: tuple[_Match, ...] = ()
 
 
@@ -54,16 +55,17 @@ def _matches(named: Named) -> tuple[_Match, ...]:
     tensors = {name: value for name, value in named if isinstance(value, torch.Tensor)}
     if not any(name.count(".") > 2 for name in tensors) or any(t.is_nested for t in tensors.values()):
         return ()
-    search = _search(tuple(tensors))
+    search, memory = _search(tuple(tensors)), [_memory(tensor) for tensor in tensors.values()]
     alive = [model for reference in search.models or () if (model := reference()) is not None]
-    if search.models is None or len(alive) < len(search.models):
-        alive = _models()
-    elif not alive:
+    if search.models is not None and (
+        not search.models or (memory == search.memory and len(alive) == len(search.models))
+    ):
         return search.last
-    found = [(model, match) for model in alive if (match := _match(model, tensors))]
-    if not any(match.conversion for _, match in found):  # Then there is nothing to compare at later calls.
-        found = []
-    search.models = [weakref.ref(model) for model, _ in found]
+    found = _found(alive, tensors)
+    moved = any(match.aliased for match in search.last) and not any(match.aliased for _, match in found)
+    if search.models is None or len(alive) < len(search.models) or moved:
+        found = _found(_models(), tensors)
+    search.models, search.memory = [weakref.ref(model) for model, _ in found], memory
     if not found:  # The names must not change because the model has been freed.
         search.last = tuple(match for match in search.last if _only_in_module(match))
         return search.last
@@ -77,6 +79,10 @@ def _matches(named: Named) -> tuple[_Match, ...]:
         chosen = [first] if saved.count(saved[0]) == len(saved) else []
     search.last = tuple(chosen)
     return search.last
+
+
+def _found(models: list[Any], tensors: dict[str, torch.Tensor]) -> list[tuple[Any, _Match]]:
+    return [(model, match) for model in models if (match := _match(model, tensors))]
 
 
 def _only_in_module(match: _Match) -> bool:

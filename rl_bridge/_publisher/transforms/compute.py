@@ -153,11 +153,13 @@ class Computation:
 
 
 def _gathered(factor: Factor, parts: list[Part]) -> torch.Tensor:
-    """In its full shape, with zeros for what this rank's shards do not depend on."""
+    """In its full shape, of which only what this rank's shards depend on is set."""
     first = factor.shards[0]
     if first.tensor.shape == first.global_shape:
         return first.tensor
-    full, everything = first.tensor.new_zeros(first.global_shape), whole(first.global_shape)
+    full, everything = first.tensor.new_empty(first.global_shape), whole(first.global_shape)
+    if factor.zeros:
+        full.zero_()
     for box, tensor in [(s.box, s.tensor) for s in factor.shards] + [
         p[1:] for p in parts if p.key == factor.key
     ]:

@@ -51,6 +51,13 @@ def test_a_copy_of_a_state_dict_is_recognised_and_keeps_its_names_when_the_model
     assert resolve(copied).keys() == expected
 
 
+def test_models_with_the_same_names_and_other_checkpoints_are_told_apart():
+    alive = []
+    for model_type in "llama", "exaone", "llama":  # EXAONE is built as a Llama.
+        alive.append(model := sweep.tiny(model_type))
+        assert resolve(model.state_dict()).keys() == tiny.checkpoint(model).keys()
+
+
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "glm4_moe"])
 def test_what_a_model_keeps_in_float32_is_not_narrowed(model_type, tmp_path):
     trained = sweep.tiny(model_type)

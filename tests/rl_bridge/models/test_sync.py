@@ -37,7 +37,9 @@ def sync_and_check(url, model, ranks):
 
 @pytest.mark.parametrize(
     ("variant", "world_size", "options"),
-    [(variant, *degrees) for variant in tiny.VARIANTS | tiny.OTHERS for degrees in DEGREES]
+    # test_layout.py and test_generator.py have the dense variants at the other degrees.
+    [(variant, *degrees) for n, variant in enumerate(tiny.VARIANTS) for degrees in DEGREES[n % 2 :: 2]]
+    + [(variant, *degrees) for variant in tiny.OTHERS for degrees in DEGREES]
     + [(variant, *degrees) for variant in ("mixtral", "qwen3_moe") for degrees in SPARSE],
     ids=str,
 )

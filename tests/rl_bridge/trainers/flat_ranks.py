@@ -23,7 +23,12 @@ from tests.rl_bridge.weights.test_fp8 import quantised
 
 FSDP = fsdp.FullyShardedDataParallel
 TOKENS = torch.tensor([[1, 5, 0, 3, 4, 2, 5]])
-SIZES = {"hidden_size": 20, "head_dim": 4, "num_attention_heads": 4}  # no size divides by 3
+SIZES = {
+    "num_hidden_layers": 2,
+    "hidden_size": 20,
+    "head_dim": 4,
+    "num_attention_heads": 4,
+}  # no size divides by 3
 for family in "qwen3_moe", "qwen2_5_vl":  # before the fork, so that it is imported once
     importlib.import_module(f"transformers.models.{family}.modeling_{family}")
 # DeepSpeed would spend a minute compiling this, for collectives that Gloo also has.
