@@ -37,9 +37,10 @@ class Bundle:
     def _look(self) -> bool:
         """True if no tensor needs a closer look."""
         dtypes, shapes, addresses = [], [], []
+        distinct: dict[torch.Size, torch.Size] = {}  # thousands of equal ones would set off the collector
         for t in self.tensors.values():
             dtypes.append(dtype := t.dtype)
-            shapes.append(t.shape)
+            shapes.append(distinct.setdefault(shape := t.shape, shape))
             if t.is_cpu and t.is_contiguous() and not (t.is_neg() or (dtype in _COMPLEX and t.is_conj())):
                 addresses.append(t.data_ptr())
         self.key: Key = tuple(self.tensors), tuple(dtypes), tuple(shapes)

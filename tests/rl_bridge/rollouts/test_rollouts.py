@@ -13,6 +13,7 @@ import rl_bridge
 import transport
 from rl_bridge import blocking
 from rl_bridge._job import survey
+from tests.etcd import Certificates
 from tests.procs import until
 from tests.rl_bridge.rollouts.soak import soak
 from tests.rl_bridge.tools.inspect.commands import run, status
@@ -69,6 +70,23 @@ async def test_items_are_exact_copies_and_cancelled_calls_lose_none(url, anyio_b
         assert item.meta == {"reward": number / 2}
     with pytest.raises(transport.Closed):
         await inbox.get()
+
+
+def test_items_travel_under_tls_and_another_jobs_token_is_refused(tmp_path, monkeypatch):
+    for pair in Certificates(tmp_path).env.items():
+        monkeypatch.setenv(*pair)
+    sent = {"w": samples.noise(3 << 20, 1)}
+    with (
+        blocking.Coordinator(token="ours") as coordinator,
+        blocking.Inbox(coordinator.url, "r", token="ours", backend="tcp") as inbox,
+        blocking.Outbox(coordinator.url, "r", group="g", token="ours") as outbox,
+    ):
+        with pytest.raises(transport.AuthError):
+            blocking.Outbox(coordinator.url, "r", group="g", token="theirs").__enter__()
+        for _ in range(3):
+            outbox.put(sent, version=0)
+        for _ in range(3):
+            samples.assert_same(inbox.get(timeout=30).tensors, sent)
 
 
 def test_outboxes_take_turns_and_a_full_one_holds_up_only_itself(url):
