@@ -226,16 +226,16 @@ async def test_the_recipe_in_the_manual(tmp_path, use):
 
 def test_the_doctor_says_what_is_not_encrypted(files, tmp_path, use):
     use(settings(files))
-    result = doctor(tmp_path, [], "--json", "--backend=tcp", "--backend=ucx")
+    result = doctor(tmp_path, "--json", "--backend=tcp", "--backend=ucx")
     assert [found["status"] for found in json.loads(result.stdout)["backends"]] == ["ok", "ok"]
     assert "TLS is on. Not encrypted, and used only where named: ucx\n" in result.stderr
 
 
 def test_the_doctor_blames_no_backend_for_a_bad_certificate(files, tmp_path, use):
     use(settings(files, cert="expired.pem"))
-    result = doctor(tmp_path, [])
+    result = doctor(tmp_path)
     assert (result.returncode, result.stdout) == (1, "")
-    assert re.fullmatch(r"error: the TLS check failed: .*expired.pem .* has expired\n", result.stderr)
+    assert re.fullmatch(r"error: the check of TLS.* failed: .*expired.pem .* has expired\n", result.stderr)
 
 
 async def test_certificates_are_renewed_under_an_open_listener(files, tmp_path, use, caplog):
