@@ -195,8 +195,7 @@ class Fleet(abc.ABC):
                     else:
                         log.warning("%s lacked version %d, and has it now", name, goal.stamp.version)
         finally:
-            if name in _watchers and _watchers[name][0] is self and not _watchers[name][1].cancel_called:
-                del _watchers[name]
+            _watchers.pop(name, None)
 
 
 async def _unwatch(name: str) -> None:

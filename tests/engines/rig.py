@@ -11,6 +11,7 @@ import uuid
 
 import httpx
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from torch.distributed.fsdp import fully_shard
@@ -74,6 +75,30 @@ def checkpoint(folder, config, seed):
     if not path.exists():
         build(config, seed).save_pretrained(path)
     return str(path)
+
+
+def save(path, config, weights):
+    """A checkpoint that transformers has no class for."""
+    config.architectures = config.architectures or ["LlamaForCausalLM"]
+    config.save_pretrained(path)
+    safetensors.torch.save_file(weights, path / "model.safetensors")
+    return str(path)
+
+
+def with_mtp(seed):
+    """MiMo is a Qwen2 with a layer that predicts a second token. Returns its config and its tensors."""
+    config = transformers.Qwen2Config(**SIZES, num_key_value_heads=3, num_nextn_predict_layers=1)
+    weights, other, width = (
+        build(config, seed).state_dict(),
+        build(config, seed + 100).state_dict(),
+        config.hidden_size,
+    )
+    layer = {name.removeprefix("model.layers.0."): w for name, w in other.items() if "layers.0." in name}
+    for index, norm in enumerate(["token_layernorm", "hidden_layernorm", "final_layernorm"]):
+        layer[f"{norm}.weight"] = other["model.norm.weight"] + index
+    layer["input_proj.weight"] = other["lm_head.weight"][:width].repeat(1, 2)
+    config.architectures = ["MiMoForCausalLM"]
+    return config, weights | {f"model.mtp_layers.0.{name}": w for name, w in layer.items()}
 
 
 @torch.no_grad()

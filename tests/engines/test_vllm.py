@@ -1,17 +1,38 @@
 """What only vLLM has. Here every parameter is compared with what vLLM's own loader gives."""
 
+import contextlib
+import os
 import subprocess
 import sys
+import tempfile
 
 import pytest
 import torch
 import transformers
 
+from rl_bridge._tools.bench.transport.rollouts import ray_environment
 from rl_bridge.blocking import Publisher
 from rl_bridge.vllm import PushFailed, Replicas
 from tests import ROOT
-from tests.engines.rig import GENERATES, LEASE, SIZES, build, checkpoint, llama, moe, own_slices, sharded
+from tests.engines.rig import (
+    GENERATES,
+    LEASE,
+    SIZES,
+    build,
+    checkpoint,
+    greedy,
+    llama,
+    moe,
+    own_slices,
+    save,
+    sharded,
+    with_mtp,
+)
+from tests.procs import until
 
+needs_newest = pytest.mark.skipif(
+    not GENERATES, reason="this version of vLLM lacks it, or cannot run it on a CPU"
+)
 LAYERWISE = {"env": {"VLLM_RELOAD_MODE": "layerwise"}}
 PARALLEL = {
     "tensor": (llama(tie_word_embeddings=True), [], {"tp": 3}),
@@ -82,6 +103,123 @@ def test_a_name_that_the_model_lacks_is_refused_until_it_is_skipped(tmp_path, se
         assert server.differences(checkpoint(tmp_path, llama(), 1)) == []
 
 
+def _fp8_checkpoint(folder, config, seed):
+    """Quantised here by the published formula, and not by the publisher."""
+    weights = build(config, seed).state_dict()
+    for name in [name for name in weights if "_proj" in name]:
+        blocks = weights[name].unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
+        scale = 448 / blocks.abs().amax((1, 3), keepdim=True)
+        weights[name] = (blocks * scale).clamp(-448, 448).to(torch.float8_e4m3fn).flatten(2).flatten(0, 1)
+        weights[f"{name}_scale_inv"] = 1 / scale[:, 0, :, 0]
+    quantisation = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    return save(folder / f"fp8-{seed}", llama(**config.to_dict(), quantization_config=quantisation), weights)
+
+
+@needs_newest
+@pytest.mark.parametrize("options", [{}, LAYERWISE], ids=["direct", "layerwise"])
+def test_an_fp8_server(tmp_path, serve, url, options):
+    config = llama(hidden_size=256, intermediate_size=256, num_attention_heads=2, num_key_value_heads=2)
+    server = serve(
+        _fp8_checkpoint(tmp_path, config, 0), tp=2, dtype="bfloat16", generates=False, **options
+    ).ready()
+    replicas = Replicas(server.url, subscriber=LEASE)
+    with Publisher(url, linger=0, **LEASE) as publisher, pytest.raises(PushFailed, match="weight_scale_inv"):
+        replicas.push(publisher.publish(build(config, 1), 1))
+    with Publisher(url, fp8=True, linger=0, **LEASE) as publisher:
+        for version in 1, 2:
+            replicas.push(publisher.publish(build(config, version), version))
+            assert server.differences(_fp8_checkpoint(tmp_path, config, version)) == []
+
+
+@needs_newest
+def test_a_server_for_lora_adapters_gets_a_new_base(tmp_path, serve, url):
+    server = serve(checkpoint(tmp_path, llama(), 0), "--enable-lora", dtype="bfloat16").ready()
+    with Publisher(url, linger=0, **LEASE) as publisher:
+        Replicas(server.url, subscriber=LEASE).push(publisher.publish(build(llama(), 1), 1))
+    assert server.differences(checkpoint(tmp_path, llama(), 1)) == []
+
+
+@needs_newest
+def test_multi_token_prediction_layers_follow_if_they_are_published(tmp_path, serve, url):
+    paths = [save(tmp_path / str(seed), *with_mtp(seed)) for seed in (0, 1, 2)]
+    draft = "--speculative-config", '{"method": "mtp", "num_speculative_tokens": 1}'
+    server = serve(paths[0], *draft).ready()
+    replicas = Replicas(server.url, subscriber=LEASE)
+    with Publisher(url, linger=0, **LEASE) as publisher:
+        replicas.push(publisher.publish({n: w for n, w in with_mtp(1)[1].items() if "mtp" not in n}, 1))
+        assert server.differences(paths[1]) == []
+        assert not any("mtp" in name for name in server.differences(paths[0], "draft"))
+        replicas.push(publisher.publish(with_mtp(2)[1], 2))
+    assert server.differences(paths[2]) == server.differences(paths[2], "draft") == []
+
+
+def _llm(model):
+    import vllm
+
+    from tests.engines.rig import launcher
+
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so its worker is in this very process
+    more = {"compilation_config": {"custom_ops": ["none"]}, "kernel_config": {"enable_jit_warmup": False}}
+    worker = launcher.worker_class()
+    return vllm.LLM(
+        model, dtype="float32", skip_tokenizer_init=True, worker_cls=worker, **launcher.OPTIONS, **more
+    )
+
+
+class _Actor:
+    """As frameworks write it: an `LLM` under the same method names."""
+
+    def __init__(self, model):
+        self.llm = _llm(model)
+
+    def collective_rpc(self, *args, **kwargs):
+        return self.llm.collective_rpc(*args, **kwargs)
+
+    def reset_prefix_cache(self, **kwargs):
+        return self.llm.reset_prefix_cache(**kwargs)
+
+    def tokens(self, prompt):
+        import vllm
+
+        sampling = vllm.SamplingParams(
+            temperature=0, max_tokens=2, logprobs=0, ignore_eos=True, detokenize=False
+        )
+        (answer,) = self.llm.generate({"prompt_token_ids": prompt}, sampling, use_tqdm=False)[0].outputs
+        return list(answer.token_ids), [
+            s[t].logprob for s, t in zip(answer.logprobs, answer.token_ids, strict=True)
+        ]
+
+
+def _offline(parent, url, model, in_ray):
+    prompt = list(range(2, 42))  # long enough to be cached
+    with contextlib.ExitStack() as stack:
+        if in_ray:
+            os.environ.update(ray_environment(stack.enter_context(tempfile.TemporaryDirectory())))
+            import ray
+
+            stack.enter_context(ray.init(num_cpus=1, include_dashboard=False))
+            llm = ray.remote(_Actor).remote(model)
+            ray.get(llm.tokens.remote(prompt))
+        else:
+            llm = (actor := _Actor(model)).llm
+        replicas = Replicas(llm, subscriber=LEASE)
+        publisher = stack.enter_context(Publisher(url, linger=0, **LEASE))
+        for version in 1, 2:
+            replicas.push(update := publisher.publish(build(llama(), version), version))
+            found = ray.get(llm.tokens.remote(prompt)) if in_ray else actor.tokens(prompt)
+            assert found == greedy(build(llama(), version), prompt, 2)
+        if in_ray:
+            ray.kill(llm)
+            with pytest.raises(PushFailed, match=r"no server has taken.*its actor has died"):
+                until(lambda: replicas.push(update) and False)
+
+
+@needs_newest
+@pytest.mark.parametrize("in_ray", [False, True], ids=["process", "ray"])
+def test_the_offline_class(tmp_path, spawn, url, in_ray):
+    assert spawn(_offline, url, checkpoint(tmp_path, llama(), 0), in_ray).recv(400) is None
+
+
 def _through_the_factory(parent, url, meeting, rank, config, server):
     from vllm.distributed.weight_transfer import (
         HTTPVLLMWeightSyncClient,
@@ -105,7 +243,7 @@ def _through_the_factory(parent, url, meeting, rank, config, server):
     return report
 
 
-@pytest.mark.skipif(not GENERATES, reason="this version has no trainer interface")
+@needs_newest
 def test_vllms_own_trainer_interface(tmp_path, serve, spawn, url):
     config = llama(tie_word_embeddings=True)
     server = serve(checkpoint(tmp_path, config, 0), generates=False).ready()

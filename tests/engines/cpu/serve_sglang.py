@@ -18,6 +18,7 @@ os.environ.update(
     SGLANG_HOST_IP="127.0.0.1",
     SGLANG_NCCL_SO_PATH="/nonexistent",
     SGLANG_USE_CPU_ENGINE="1",
+    TORCHDYNAMO_DISABLE="1",  # it would take the device module below for a GPU's
 )
 sys.path.insert(0, str(Path(__file__).with_name("sglang_stubs")))
 

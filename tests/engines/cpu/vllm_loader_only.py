@@ -40,7 +40,7 @@ if kernel := getattr(vllm.model_executor.kernels.linear, "CPUFp8BlockLinearKerne
 
 
 class Runner:
-    intermediate_tensors = None
+    intermediate_tensors = pp_handler = None
     get_draft_model = on_target_weights_replaced = reset_mm_cache = reset_encoder_cache = shutdown = _nothing
 
     def __init__(self, config):
