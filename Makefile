@@ -12,6 +12,8 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 demo: .venv/demo-ready
 	$(BIN)/rl-bridge demo $(ARGS)
 
+# Hundreds of processes start, and each would compile the source again.
+test: export PYTHONDONTWRITEBYTECODE :=
 test: lint
 	.ci/install-etcd
 	$(BIN)/pytest -m "not gpu" -n 3 --dist worksteal -q $(ARGS)

@@ -10,7 +10,7 @@ from bench import harness
 from resilience._layout import whole
 from rl_bridge import blocking
 from rl_bridge._member import Sample
-from rl_bridge._publisher.replicas import Replicas
+from rl_bridge._publisher.replicas import ReplicatedParts
 from rl_bridge._tools.bench.report import Row
 from rl_bridge._tools.bench.sync.measure import WARM_UP, measure
 from rl_bridge._tools.bench.sync.ours import bridge
@@ -36,7 +36,7 @@ def _sampled(version: int) -> bool:
 @contextlib.contextmanager
 def alternating(rank: Rank) -> Iterator[Sync]:
     """rl-bridge, but in half of the rounds each rank repeats its last sample and takes none."""
-    take, last = Replicas.sample, None
+    take, last = ReplicatedParts.sample, None
 
     async def remember(*args: Any) -> Any:
         nonlocal last
@@ -47,7 +47,7 @@ def alternating(rank: Rank) -> Iterator[Sync]:
         return last
 
     def sync(version: int) -> float | None:
-        Replicas.sample = remember if _sampled(version) else repeat  # type: ignore[method-assign]
+        ReplicatedParts.sample = remember if _sampled(version) else repeat  # type: ignore[method-assign]
         Sample.read = read if _sampled(version) else lambda _: None  # type: ignore[method-assign,assignment]
         return real(version)
 

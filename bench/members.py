@@ -23,7 +23,7 @@ from resilience._agreement.rank import Rank
 from resilience._agreement.trainer import Counter, Published, Tally
 from resilience._membership import transactions
 from resilience._membership.member import Membership, new_id
-from resilience._membership.records import TRAINER, Holding, Member
+from resilience._membership.records import TRAINER, Holding, MemberRecord
 from resilience._membership.roster import Roster
 from resilience._membership.store import embedded
 from resilience._membership.team import Team
@@ -183,7 +183,9 @@ def host(pipe, url, seats):
     count_traffic()
     engine, members, faults = IoThread.acquire(), [], {}
     for team, rank, size in seats:
-        members.append((Trainer if team == TRAINER else Generator)(url, Member(new_id(), team, rank, size)))
+        members.append(
+            (Trainer if team == TRAINER else Generator)(url, MemberRecord(new_id(), team, rank, size))
+        )
 
     async def one(member, command, args):
         try:

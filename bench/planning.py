@@ -12,7 +12,7 @@ import typer
 from rich.console import Console
 
 from resilience._layout.checks import check
-from resilience._layout.layout import Layout
+from resilience._layout.layout import ShardLayout
 from resilience._layout.manifest import merge
 from resilience._layout.planner import plan
 from rl_bridge._tools.bench.report import Row, machine, table
@@ -54,9 +54,9 @@ RATES = Rates(
 def one_rank(wanted: bytes, manifest: bytes, sent: list[bytes]) -> tuple[float, int, int]:
     """What a generator rank does with the layouts that it is sent: seconds, peak bytes of its process, pieces."""
     start = time.perf_counter()
-    layout = Layout.decode(wanted)
-    holders = {f"trainer rank {rank}": Layout.decode(data) for rank, data in enumerate(sent)}
-    needs = check(layout, Layout.decode(manifest))
+    layout = ShardLayout.decode(wanted)
+    holders = {f"trainer rank {rank}": ShardLayout.decode(data) for rank, data in enumerate(sent)}
+    needs = check(layout, ShardLayout.decode(manifest))
     made = plan(layout, needs.missing, holders, cast=True, seed=layout.digest.hex(), needs=needs)
     seconds = time.perf_counter() - start
     with open("/proc/self/status") as lines:
@@ -77,7 +77,7 @@ def main(
     for number in case or range(len(CASES)):
         trainer, generator = (Parallel.parse(f"{side},per_host=8") for side in CASES[number])
         sent = [layout.encoded for layout in placement.layouts(trainer)]
-        manifest = merge({str(rank): Layout.decode(data) for rank, data in enumerate(sent)})
+        manifest = merge({str(rank): ShardLayout.decode(data) for rank, data in enumerate(sent)})
         wanted = max(placement.layouts(generator), key=lambda layout: layout.nbytes)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             seconds, peak, pieces = fresh.submit(one_rank, wanted.encoded, manifest.encoded, sent).result()

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from resilience.ntp._gradients import Event
+from resilience.ntp._gradients import BucketEvent
 from rl_bridge import blocking
 from rl_bridge._tools.procs import Child, ChildError, Supervisor
 
@@ -36,7 +36,7 @@ class Trace(msgspec.Struct):
     back_begun: int = 0
 
     @classmethod
-    def of(cls, timelines: Sequence[Sequence[Event]]) -> "Trace":
+    def of(cls, timelines: Sequence[Sequence[BucketEvent]]) -> "Trace":
         trace = cls()
         for events in timelines:
             end = max(event.time for event in events if event.what == "gradient")

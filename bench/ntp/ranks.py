@@ -11,9 +11,9 @@ from torch._C._distributed_c10d import FileStore, PrefixStore
 
 from resilience import ntp
 from resilience.ntp import _units
-from resilience.ntp._gradients import Event, GradientSync
-from resilience.ntp._groups import Groups
-from resilience.ntp._state import State
+from resilience.ntp._gradients import BucketEvent, GradientSync
+from resilience.ntp._groups import ProcessGroups
+from resilience.ntp._state import TrainingState
 from rl_bridge import models
 from rl_bridge._tools.procs import Parent
 
@@ -43,7 +43,7 @@ class Stepped(msgspec.Struct):
     index: int
     samples: tuple[int, int]
     loss: float  # of its own replica's samples
-    timeline: list[Event]
+    timeline: list[BucketEvent]
 
 
 def train(parent: Parent, url: str, workload: Workload, seat: Seat) -> None:
@@ -95,9 +95,11 @@ def relaunch(parent: Parent, workload: Workload, folder: str, meeting: str, step
     """The peer, which repeats `steps`. It has no coordinator and no commit, and its groups form while it loads."""
     degrees, replica, rank = msgspec.structs.astuple(seat := steps[0].seat)
     device, store = workload.claim(degrees, replica, rank), FileStore(meeting, sum(degrees))
-    groups = Groups(lambda name: PrefixStore(name, store), degrees, replica, rank, device, "127.0.0.1", 300)
+    groups = ProcessGroups(
+        lambda name: PrefixStore(name, store), degrees, replica, rank, device, "127.0.0.1", 300
+    )
     position, cuts = _units.Seat(max(degrees), degrees[replica], rank), models.splits(workload.config())
-    state = State(
+    state = TrainingState(
         workload.build, ntp.Place(replica, position, _units.cuts(cuts), groups.model, initial=False)
     )
     stored = load_file(seat.file(folder), str(device))  # On the CPU it is mapped, and nothing is copied.

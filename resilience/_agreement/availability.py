@@ -10,6 +10,8 @@ from .._membership import TRAINER, Head, Holding, Roster, Stamp
 
 @dataclass(frozen=True)
 class Catalog:
+    """Which versions the live members hold, as one group's leader sees it."""
+
     head: Head | None
     head_intact: bool  # every trainer rank that published the head is alive
     next_run: bool  # a newer run has formed, and has no version yet

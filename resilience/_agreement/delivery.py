@@ -7,6 +7,8 @@ from .._membership import LEFT, Roster, Stamp, View, is_group
 
 @dataclass(eq=False)
 class Delivery:
+    """Which groups have applied one version, which were dropped, and which are still awaited."""
+
     version: int
     awaited: set[str]
     run: int | None = None  # unknown until every trainer rank has joined

@@ -29,6 +29,8 @@ class _Calls:
 
 
 class Follower:
+    """One generator rank's side of its group's agreement: what it reports, and what its caller is offered."""
+
     def __init__(self) -> None:
         self.view = ""
         self.order = Order()

@@ -8,6 +8,8 @@ from .._membership import Holding, Stamp
 
 
 class Phase(enum.IntEnum):
+    """How far a group has come with one version."""
+
     IDLE = 0
     FETCH = 1  # every rank stages the version
     READY = 2  # all have it, and nobody is asking
@@ -32,12 +34,16 @@ class Fault(enum.IntEnum):
 
 
 class Failure(msgspec.Struct, frozen=True, array_like=True):
+    """Why a rank could not fetch a version."""
+
     fault: Fault
     reason: str
     kind: str = "fetch"  # or a `LayoutError.kind`
 
 
 class Outcome(enum.IntEnum):
+    """What a rank has done with a version that it was offered."""
+
     APPLIED = 0
     DISCARDED = 1
     FAILED = 2
@@ -75,6 +81,8 @@ def history(view: str, round: int) -> str:
 
 
 class Status(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A generator rank's whole state, as it tells its leader."""
+
     ask: Ask | None = None
     polling: bool = False
     holding: Holding | None = None  # what its live weights can serve
@@ -94,6 +102,8 @@ class Status(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Order(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The leader's whole state, as it tells the ranks of its group."""
+
     round: int = 0
     phase: Phase = Phase.IDLE
     stamp: Stamp | None = None

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from .._membership import Member, Progress, Roster, View, formation
+from .._membership import MemberRecord, Progress, Roster, View, formation
 from .availability import Catalog, catalog
 from .follower import Follower
 from .leader import Leader
@@ -11,7 +11,9 @@ from .messages import Order, Status
 
 
 class Rank:
-    def __init__(self, me: Member) -> None:
+    """A generator rank's part in the agreement: always a follower, and on the first rank also the leader."""
+
+    def __init__(self, me: MemberRecord) -> None:
         self.me = me
         self.view: View | None = None
         self.follower = Follower()

@@ -19,6 +19,8 @@ class _Tries:
 
 
 class Retries:
+    """When a group tries again after a failed fetch."""
+
     def __init__(self, patience: float) -> None:
         self._patience = patience
         self._tries: dict[Stamp, _Tries] = {}

@@ -11,6 +11,8 @@ _FIRST_HOLD, _LONGEST_HOLD = 0.1, 5.0
 
 
 class Published(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A trainer rank's whole state, as it tells the first rank."""
+
     snapshots: tuple[tuple[int, bytes], ...] = ()  # version and layout digest, in rising order
     closing: bool = False
     finished: bool = False
@@ -20,6 +22,8 @@ class Published(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Tally(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Which version is complete, as the trainer's first rank tells the others."""
+
     complete: int | None = None
     announced: int | None = None  # what readers are told: `complete`, or an older one while they keep missing
     floor: int | None = None  # an incomplete version below this was skipped by some rank

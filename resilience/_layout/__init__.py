@@ -2,7 +2,7 @@
 
 from .boxes import Box, check_rank, disjoint, nearby, split, tiles, whole, without
 from .checks import Missing, Needs, check, check_comparable, needs, tie_error
-from .layout import Entry, Kind, Layout, Names
+from .layout import Entry, Kind, Names, ShardLayout
 from .manifest import Regions, Replicated, compared, merge, replicated
 from .notes import Notes, Probe
 from .offering import offers
@@ -18,7 +18,6 @@ __all__ = [
     "Box",
     "Entry",
     "Kind",
-    "Layout",
     "Missing",
     "Names",
     "Needs",
@@ -28,6 +27,7 @@ __all__ = [
     "Regions",
     "Replicated",
     "Shard",
+    "ShardLayout",
     "Use",
     "check",
     "check_comparable",

@@ -11,7 +11,7 @@ from transport._runtime import DTYPES
 
 from .._errors import LayoutError
 from .boxes import Box, without
-from .layout import Entry, Layout
+from .layout import Entry, ShardLayout
 from .scales import check_scales, is_quantised_float
 
 Missing = Mapping[str, Sequence[Box]]
@@ -28,7 +28,7 @@ class Needs:
     ties: Mapping[str, str] = field(default_factory=dict)  # those tied names, and their destinations
 
 
-def check(wanted: Layout, manifest: Layout) -> Needs:
+def check(wanted: ShardLayout, manifest: ShardLayout) -> Needs:
     """Raise a LayoutError for the first misfit."""
     published, fitting = manifest.entries, set[object]()
     for name, want in wanted.distinct.items():
@@ -50,7 +50,7 @@ def check(wanted: Layout, manifest: Layout) -> Needs:
     return needs(wanted, manifest)
 
 
-def needs(wanted: Layout, manifest: Layout) -> Needs:
+def needs(wanted: ShardLayout, manifest: ShardLayout) -> Needs:
     published, missing, sources = manifest.entries, {}, {}
     for name, want in wanted.distinct.items():
         if not want.boxes:

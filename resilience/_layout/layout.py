@@ -100,7 +100,7 @@ class Entries(Mapping[str, Entry]):
         return {**self, **other}
 
 
-class Layout:
+class ShardLayout:
     """The tensors that one process holds or wants: their names, dtypes, full shapes and boxes."""
 
     notes = NO_NOTES
@@ -115,7 +115,7 @@ class Layout:
         self.entries = Entries(Names(numbers), index, list(kinds))
 
     @classmethod
-    def of(cls, names: Names, index: NDArray[Any], kinds: Sequence[Kind]) -> "Layout":
+    def of(cls, names: Names, index: NDArray[Any], kinds: Sequence[Kind]) -> "ShardLayout":
         """The layout that these entries would give one by one. Kinds may repeat, or go unused."""
         used, firsts = np.unique(index, return_index=True)
         distinct: dict[Kind, int] = {}
@@ -125,16 +125,16 @@ class Layout:
         return cls._over(Entries(names, numbers.astype(_index_type(distinct))[index], list(distinct)))
 
     @classmethod
-    def _over(cls, entries: Entries, notes: Notes = NO_NOTES) -> "Layout":
+    def _over(cls, entries: Entries, notes: Notes = NO_NOTES) -> "ShardLayout":
         layout = cls.__new__(cls)
         layout.entries, layout.notes = entries, notes
         return layout
 
-    def noted(self, notes: Notes) -> "Layout":
+    def noted(self, notes: Notes) -> "ShardLayout":
         return self if notes == self.notes else self._over(self.entries, notes)
 
     @classmethod
-    def decode(cls, data: bytes) -> "Layout":
+    def decode(cls, data: bytes) -> "ShardLayout":
         """A peer's layout, checked. With names that have been seen before, it takes no step for each."""
         try:
             packed_names, rest = msgpack.decode(_parts, data)

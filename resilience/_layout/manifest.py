@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from .boxes import Box, disjoint, whole, without
 from .cover import cover
-from .layout import Kind, Layout, Names
+from .layout import Kind, Names, ShardLayout
 from .notes import Dispute, Notes, Variant
-from .offering import Offer, offers
+from .offering import HeldBoxes, offers
 
 Label = Callable[[str], str]  # from a member's id to what users call it
 Regions = list[tuple[Box, list[str]]]  # the same box of several tensors
@@ -29,7 +29,9 @@ class Replicated(NamedTuple):
     regions: Regions
 
 
-def merge(ranks: Mapping[str, Layout], label: Label = str, names: Iterable[str] | None = None) -> Layout:
+def merge(
+    ranks: Mapping[str, ShardLayout], label: Label = str, names: Iterable[str] | None = None
+) -> ShardLayout:
     """The manifest of these layouts, or of some `names` in them. Two names are tied only if all ranks tie them."""
     every = itertools.chain.from_iterable(n.positions for n in {r.entries.names: 0 for r in ranks.values()})
     listed = {name: o for name, o in offers(ranks, every if names is None else names).items() if o.kinds}
@@ -42,10 +44,10 @@ def merge(ranks: Mapping[str, Layout], label: Label = str, names: Iterable[str] 
         base=tuple(dict.fromkeys(probe for rank in ranks.values() for probe in rank.notes.base)),
         disputes={name: _misfit(name, offer, label) for name, offer in listed.items() if offer in odd},
     )
-    return Layout.of(Names(listed), index, kinds).noted(notes)
+    return ShardLayout.of(Names(listed), index, kinds).noted(notes)
 
 
-def _merged(offer: Offer, listed: Mapping[str, Offer], odd: set[Offer]) -> Kind:
+def _merged(offer: HeldBoxes, listed: Mapping[str, HeldBoxes], odd: set[HeldBoxes]) -> Kind:
     first, holding = next(iter(offer.kinds.values())), _holding(offer)
     if offer in odd:
         return Kind(first.dtype, first.shape, ())
@@ -63,21 +65,21 @@ def _merged(offer: Offer, listed: Mapping[str, Offer], odd: set[Offer]) -> Kind:
     )
 
 
-def _holding(offer: Offer) -> dict[str, Kind]:
+def _holding(offer: HeldBoxes) -> dict[str, Kind]:
     return {member: kind for member, kind in offer.kinds.items() if kind.boxes}
 
 
-def _misfit(name: str, offer: Offer, label: Label) -> Dispute:
+def _misfit(name: str, offer: HeldBoxes, label: Label) -> Dispute:
     first, *rest = variants = [Variant(member, k.dtype, k.shape) for member, k in offer.kinds.items()]
     other = next(v for v in rest if (v.dtype, v.shape) != (first.dtype, first.shape))
     said = (f"{label(v.member)} has dtype {v.dtype} and shape {v.shape}" for v in (first, other))
     return Dispute(f"the trainer ranks disagree on {name!r}: {', but '.join(said)}", tuple(variants))
 
 
-def replicated(manifest: Layout, ranks: Mapping[str, Layout]) -> list[Replicated]:
+def replicated(manifest: ShardLayout, ranks: Mapping[str, ShardLayout]) -> list[Replicated]:
     """What more than one rank holds, and must therefore be compared."""
     settled = manifest.notes.disputes.keys() | manifest.notes.only_from.keys()
-    alike: dict[Offer, list[str]] = defaultdict(list)
+    alike: dict[HeldBoxes, list[str]] = defaultdict(list)
     for name, offer in offers(ranks, (name for name in manifest.distinct if name not in settled)).items():
         alike[offer].append(name)
     order = {member: rank for rank, member in enumerate(ranks)}
@@ -90,11 +92,11 @@ def replicated(manifest: Layout, ranks: Mapping[str, Layout]) -> list[Replicated
 
 
 def compared(
-    manifest: Layout,
-    ranks: Mapping[str, Layout],
+    manifest: ShardLayout,
+    ranks: Mapping[str, ShardLayout],
     checksums: Iterable[tuple[Replicated, Mapping[str, Sequence[int]]]],
     label: Label,
-) -> Layout:
+) -> ShardLayout:
     """The manifest with what follows from each owner's checksums, which are in the order of the regions."""
     disputes, only_from = dict(manifest.notes.disputes), dict(manifest.notes.only_from)
     buffers = functools.cache(lambda member: frozenset(ranks[member].notes.buffers))
@@ -110,7 +112,7 @@ def compared(
     return manifest.noted(replace(manifest.notes, disputes=disputes, only_from=only_from))
 
 
-def _firsts(name: str, ranks: Mapping[str, Layout]) -> tuple[str, ...]:
+def _firsts(name: str, ranks: Mapping[str, ShardLayout]) -> tuple[str, ...]:
     """The lowest rank that holds each part of a tensor, or nothing if their parts overlap."""
     firsts: dict[tuple[Box, ...], str] = {}
     for member, layout in ranks.items():

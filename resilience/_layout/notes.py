@@ -29,6 +29,8 @@ class Probe(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Notes(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a layout says beyond its names and boxes."""
+
     # In a trainer rank's layout: the tensors whose copies may differ between ranks.
     buffers: tuple[str, ...] = ()
     # With a LoRA adapter: how each layer applies it, and the base that it was trained on.

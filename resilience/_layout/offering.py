@@ -6,17 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from .layout import Kind, Layout, Names
+from .layout import Kind, Names, ShardLayout
 
 
 @dataclass(eq=False, frozen=True)
-class Offer:
+class HeldBoxes:
     """Names that are held alike share one of these, so it can key whatever follows from it."""
 
     kinds: dict[str, Kind]  # by holder, in the holders' order
 
 
-def offers(holders: Mapping[str, Layout], names: Iterable[str]) -> dict[str, Offer]:
+def offers(holders: Mapping[str, ShardLayout], names: Iterable[str]) -> dict[str, HeldBoxes]:
     asked, members = Names(dict.fromkeys(names)), list(holders)
     listed = [layout.entries for layout in holders.values()]
     # A row for each name and a column for each holder: the number of its kind there plus one, or 0.
@@ -29,12 +29,12 @@ def offers(holders: Mapping[str, Layout], names: Iterable[str]) -> dict[str, Off
         ours, theirs = matches[entries.names]
         column[ours] = entries.index[theirs].astype(dtype) + 1
 
-    alike: dict[bytes, Offer] = {}
+    alike: dict[bytes, HeldBoxes] = {}
     found = {}
     for name, row in zip(asked.positions, np.ascontiguousarray(columns.T), strict=True):
         if (offer := alike.get(key := row.tobytes())) is None:
             kinds = {members[at]: listed[at].kinds[row.item(at) - 1] for at in row.nonzero()[0].tolist()}
-            offer = alike[key] = Offer(kinds)
+            offer = alike[key] = HeldBoxes(kinds)
         found[name] = offer
     return found
 

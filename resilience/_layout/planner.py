@@ -17,9 +17,9 @@ import msgspec
 from .boxes import Box, disjoint, tiled, without
 from .checks import Missing, Needs, needs
 from .cover import Owners, cover
-from .layout import Kind, Layout
+from .layout import Kind, ShardLayout
 from .manifest import merge
-from .offering import Offer, offers
+from .offering import HeldBoxes, offers
 
 PIECE_BYTES = 4 << 20  # the unit of load balancing, and of what is fetched again after a fault
 _COMMON_BYTES = 1 << 20  # less than this is not worth sharing between the ranks of a host
@@ -45,6 +45,8 @@ class Use(msgspec.Struct, frozen=True, gc=False):
 
 @dataclass(frozen=True)
 class Plan:
+    """Which pieces to read from each holder, and what none of them has."""
+
     reads: dict[str, list[Use]]  # by holder
     missing: Missing  # what these holders lack
 
@@ -53,7 +55,7 @@ class _Demand(msgspec.Struct, gc=False):
     """A published tensor and the destinations that need it."""
 
     source: str
-    offer: Offer
+    offer: HeldBoxes
     fills: tuple[str, ...] = ()
     checks: tuple[str, ...] = ()
 
@@ -88,10 +90,10 @@ class _Cell(NamedTuple):
     common: bool  # large, and of tensors that are wanted whole
 
 
-_Batches = dict[tuple[Offer, tuple[Box, ...]], list[_Demand]]  # by who has them and what is needed
+_Batches = dict[tuple[HeldBoxes, tuple[Box, ...]], list[_Demand]]  # by who has them and what is needed
 
 
-def everything(wanted: Layout) -> Missing:
+def everything(wanted: ShardLayout) -> Missing:
     return {name: entry.boxes for name, entry in wanted.distinct.items() if entry.boxes}
 
 
@@ -109,9 +111,9 @@ def remaining(missing: Missing, arrived: Iterable[Use]) -> Missing:
 
 
 def plan(
-    wanted: Layout,
+    wanted: ShardLayout,
     missing: Missing,
-    holders: Mapping[str, Layout],
+    holders: Mapping[str, ShardLayout],
     *,
     cast: bool,
     seed: str = "",
@@ -137,13 +139,13 @@ def plan(
     return Plan(dict(reads), {name: list(boxes) for name, boxes in lacking.items() if boxes})
 
 
-def shares(wanted: Layout, holders: Mapping[str, Layout], *, seed: str) -> Iterator[Share]:
+def shares(wanted: ShardLayout, holders: Mapping[str, ShardLayout], *, seed: str) -> Iterator[Share]:
     """The plan for all of `wanted` from the trainer, without an object for each piece."""
     ties = _ties(wanted, holders)
     return _share(_batch(wanted, ties.missing, holders, True, seed, ties))
 
 
-def _ties(wanted: Layout, holders: Mapping[str, Layout]) -> Needs:
+def _ties(wanted: ShardLayout, holders: Mapping[str, ShardLayout]) -> Needs:
     tied: dict[str, None] = {}
     for layout in (wanted, *holders.values()):
         for number, kind in enumerate(layout.entries.kinds):
@@ -154,7 +156,12 @@ def _ties(wanted: Layout, holders: Mapping[str, Layout]) -> Needs:
 
 
 def _batch(
-    wanted: Layout, missing: Missing, holders: Mapping[str, Layout], cast: bool, seed: str, needs: Needs
+    wanted: ShardLayout,
+    missing: Missing,
+    holders: Mapping[str, ShardLayout],
+    cast: bool,
+    seed: str,
+    needs: Needs,
 ) -> _Batches:
     order = sorted(holders)
     random.Random(seed).shuffle(order)
@@ -162,9 +169,11 @@ def _batch(
     listed = offers({holder: holders[holder] for holder in order}, itertools.chain(*sources.values()))
 
     @functools.cache
-    def usable(offer: Offer, shape: tuple[int, ...], dtype: str, allowed: tuple[str, ...] | None) -> Offer:
+    def usable(
+        offer: HeldBoxes, shape: tuple[int, ...], dtype: str, allowed: tuple[str, ...] | None
+    ) -> HeldBoxes:
         fitting = {h: kind for h, kind in offer.kinds.items() if allowed is None or h in allowed}
-        return Offer(
+        return HeldBoxes(
             {h: k for h, k in fitting.items() if k.boxes and k.shape == shape and dtype in ("", k.dtype)}
         )
 
@@ -190,7 +199,7 @@ def _batch(
     return batches
 
 
-def _unheld(boxes: tuple[Box, ...], offer: Offer) -> tuple[Box, ...]:
+def _unheld(boxes: tuple[Box, ...], offer: HeldBoxes) -> tuple[Box, ...]:
     return tuple(without(boxes, {box for kind in offer.kinds.values() for box in kind.boxes}))
 
 

@@ -9,7 +9,7 @@ from transport._runtime import DTYPES
 
 from .._errors import LayoutError
 from .boxes import Box, without
-from .layout import Entry, Layout
+from .layout import Entry, ShardLayout
 
 FP8 = torch.float8_e4m3fn
 SCALES = "_scale_inv"
@@ -38,7 +38,7 @@ def scale_box(box: Box) -> Box:
     return Box((*box.offset[:-2], *starts), (*box.shape[:-2], *sizes))
 
 
-def check_scales(wanted: Layout, manifest: Layout) -> None:
+def check_scales(wanted: ShardLayout, manifest: ShardLayout) -> None:
     """Quantised values mean nothing without their scales, so a destination takes both or neither."""
     published = manifest.entries
     coded = {kind.dtype for kind in published.kinds if _holds_codes(DTYPES[kind.dtype])}

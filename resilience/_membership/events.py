@@ -7,6 +7,8 @@ from .._errors import LayoutError
 
 
 class MemberEvent(Event, omit_defaults=True, gc=False):
+    """A flight-recorder event that knows its team, run and version."""
+
     team: str | None = None
     rank: Count | None = None
     world_size: Count | None = None
@@ -37,6 +39,8 @@ class MemberOwner(Owner, frozen=True, omit_defaults=True):
 
 
 class MemberRecorder(BaseRecorder[MemberEvent]):
+    """The flight recorder of a job's member."""
+
     event = MemberEvent
 
 

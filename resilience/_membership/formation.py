@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from .departures import SILENT
-from .records import MEETING, TRAINER, Member, View, is_group
+from .records import MEETING, TRAINER, MemberRecord, View, is_group
 from .roster import Roster
 
 
@@ -14,12 +14,12 @@ def restored_key(view: View) -> str:
     return f"{MEETING}{view.id}"
 
 
-def conflicts(roster: Roster, team: str) -> dict[str, tuple[Member, str]]:
+def conflicts(roster: Roster, team: str) -> dict[str, tuple[MemberRecord, str]]:
     """For each member that cannot join: the earlier member that it clashes with, and how."""
     view = roster.views.get(team)
-    found: dict[str, tuple[Member, str]] = {}
-    ranks: dict[tuple[int, int], Member] = {}
-    first: Member | None = None
+    found: dict[str, tuple[MemberRecord, str]] = {}
+    ranks: dict[tuple[int, int], MemberRecord] = {}
+    first: MemberRecord | None = None
     for member in roster.in_order(team):
         if member.leaving:
             continue
@@ -47,7 +47,7 @@ def remedy(team: str) -> str:
     return "Start each rank once" + (", and give each replica its own group=" if is_group(team) else "")
 
 
-def seat_free(roster: Roster, me: Member, held: View | None) -> bool:
+def seat_free(roster: Roster, me: MemberRecord, held: View | None) -> bool:
     """Whether nobody has taken the place of a member that was dropped. `held` is the last view that seated it."""
     stored, others = roster.views.get(me.team), roster.teams.get(me.team, {}).values()
     twin = any((m.rank, m.world_size) == (me.rank, me.world_size) and not m.leaving for m in others)
@@ -70,7 +70,7 @@ def lacks_only_silent(roster: Roster, view: View) -> bool:
     return bool(absent) and all(member is None or member.gone == SILENT for member in absent)
 
 
-def _disagreement(member: Member, other: Member) -> str | None:
+def _disagreement(member: MemberRecord, other: MemberRecord) -> str | None:
     if member.rank is not None and member.world_size != other.world_size:
         return (
             f"{member.label} has world_size={member.world_size}, but {other.label} has "
@@ -142,7 +142,7 @@ def _overtaken(roster: Roster, view: View) -> bool:
     return roster.head is not None and roster.head.stamp.run > view.run
 
 
-def _full_set(members: list[Member]) -> tuple[str | None, ...] | None:
+def _full_set(members: list[MemberRecord]) -> tuple[str | None, ...] | None:
     by_size: dict[int, dict[int, str]] = {}
     for member in members:
         if member.rank is not None:
@@ -153,7 +153,7 @@ def _full_set(members: list[Member]) -> tuple[str | None, ...] | None:
     return None
 
 
-def _filled(seats: tuple[str | None, ...], live: dict[str, Member]) -> tuple[str | None, ...]:
+def _filled(seats: tuple[str | None, ...], live: dict[str, MemberRecord]) -> tuple[str | None, ...]:
     """Vacant seats go to the members that name them, and then to spares, nearest domain first."""
     filled = list(seats)
     domains = {live[seat].domain for seat in seats if seat}

@@ -23,7 +23,7 @@ from . import formation, questions, transactions
 from .departures import DIED, LEFT, SILENT, Cause
 from .events import MemberRecorder
 from .probes import Probes
-from .records import MEMBER, TRAINER, VIEW, Member, View
+from .records import MEMBER, TRAINER, VIEW, MemberRecord, View
 from .roster import Roster
 from .session import BARRED_SECONDS, Session
 from .state import MemberState, News
@@ -43,7 +43,7 @@ def new_id() -> str:
 class Membership(Session):
     """A session that has a record in the job, keeps its lease, and answers on a port of its own."""
 
-    def __init__(self, url: str, token: bytes, lease: float, me: Member, address: str | None) -> None:
+    def __init__(self, url: str, token: bytes, lease: float, me: MemberRecord, address: str | None) -> None:
         super().__init__(url, token, lease)
         self.me = replace(me, lease=lease, host=self.host)
         self._address = address or os.environ.get("RL_BRIDGE_ADDRESS")
@@ -69,7 +69,7 @@ class Membership(Session):
         self._seat: View | None = None  # the last view that it had a seat in
         self._refused: str | None = None
         self._waited_in: str | None = None
-        self._dead: dict[str, Member] = {}  # and not yet expelled
+        self._dead: dict[str, MemberRecord] = {}  # and not yet expelled
         self._settled_at = 0.0
         self._probed = -1
         self._reformed: object = None
@@ -178,7 +178,7 @@ class Membership(Session):
         deaths = [f"{member.label} has died or exited" for member in self._dead.values() if not self.store]
         return "; ".join([*deaths, self._outage])
 
-    async def _on_death(self, member: Member) -> None:
+    async def _on_death(self, member: MemberRecord) -> None:
         """The store may have died with it, and then nobody else will say so."""
         self._dead[member.id] = member
         try:

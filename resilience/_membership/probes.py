@@ -16,7 +16,7 @@ from transport._link import Connection, Service
 from transport._runtime import NobodyListens, Tasks
 
 from .._errors import Dropped
-from .records import TRAINER, Member
+from .records import TRAINER, MemberRecord
 from .roster import Roster
 from .session import Session
 
@@ -33,7 +33,7 @@ _identities = msgspec.msgpack.Decoder(_Identity)
 class Probes:
     """The connections with which one member watches its neighbours."""
 
-    def __init__(self, session: Session, on_death: Callable[[Member], Awaitable[None]]) -> None:
+    def __init__(self, session: Session, on_death: Callable[[MemberRecord], Awaitable[None]]) -> None:
         self._session, self._on_death = session, on_death
         self._watching: dict[str, anyio.CancelScope] = {}
         self.tasks = Tasks()
@@ -43,7 +43,7 @@ class Probes:
         connection.post(_Identity(my_id))
         await connection.receive(_identities)
 
-    def follow(self, roster: Roster, me: Member, *, host: bool = False) -> None:
+    def follow(self, roster: Roster, me: MemberRecord, *, host: bool = False) -> None:
         """With `host`, also watch the trainer's first rank, which is where a coordinator usually runs."""
         members, ring = roster.members, roster.ring
         at = bisect.bisect(ring, me.id)
@@ -56,7 +56,7 @@ class Probes:
         for member_id in chosen - self._watching.keys():
             self._watching[member_id] = self.tasks.start(self._watch, members[member_id])
 
-    async def probe(self, member: Member, *, stay: bool = False) -> bool | None:
+    async def probe(self, member: MemberRecord, *, stay: bool = False) -> bool | None:
         """Whether the member is alive, or None if there is no telling. With `stay`, wait until it is lost."""
         try:
             connection = await self._session.dial(member, Service.PROBE)
@@ -72,7 +72,7 @@ class Probes:
             await connection.aclose()
         return None
 
-    async def _watch(self, member: Member) -> None:
+    async def _watch(self, member: MemberRecord) -> None:
         delay = 0.005
         while True:
             started = anyio.current_time()

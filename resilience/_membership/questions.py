@@ -7,7 +7,7 @@ import msgspec
 from transport import ProtocolError
 from transport._link import Connection, Service
 
-from .records import Member
+from .records import MemberRecord
 from .session import Session
 
 Topics = dict[str, Callable[[bytes], Awaitable[bytes]]]
@@ -39,7 +39,7 @@ async def answer(connection: Connection, my_id: str, topics: Topics) -> None:
         connection.post(_Answer(refusal=str(error)))
 
 
-async def ask(session: Session, member: Member, lease: float, topic: str, body: bytes = b"") -> bytes:
+async def ask(session: Session, member: MemberRecord, lease: float, topic: str, body: bytes = b"") -> bytes:
     """Raises `PeerLost` if the member is dead, or silent for `lease` seconds."""
     connection = await session.dial(member, Service.QUESTION, lease)
     try:

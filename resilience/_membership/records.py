@@ -63,7 +63,7 @@ def team_name(team: str) -> str | None:
     return f"replica {team.removeprefix(TRAINING)}" if team.startswith(TRAINING) else team or None
 
 
-class Member(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+class MemberRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """One publisher, subscriber or training rank. The record ends with its lease."""
 
     id: str
@@ -136,6 +136,8 @@ class Tip(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Holders(msgspec.Struct, frozen=True):
+    """The trainer ranks that hold the newest version."""
+
     ranks: tuple[tuple[str, bytes], ...]  # each trainer rank's id, and its layout's digest
     manifest: bytes = b""
 
@@ -166,7 +168,7 @@ class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
         return replace(self, applied=applied, holdings=holdings)
 
 
-class Step(msgspec.Struct, frozen=True, order=True):
+class ProgressStep(msgspec.Struct, frozen=True, order=True):
     """A group has got further than its stored progress says, and is otherwise the same."""
 
     base: int  # the revision of that record

@@ -20,36 +20,38 @@ from .records import (
     Head,
     Holders,
     Holding,
-    Member,
+    MemberRecord,
     Progress,
+    ProgressStep,
     Stamp,
-    Step,
     Summary,
     Tip,
     View,
 )
-from .store import QUIET, Changes, Record
+from .store import QUIET, Record, StoreChanges
 
 _REMEMBERED = 4096
 
 
 class Roster:
+    """The store's records, decoded: the members, their teams' views, and the newest version."""
+
     def __init__(self) -> None:
         self.revision = 0
         self.updates = 0  # rises with all news, even that which brings no revision
         self.records: dict[str, Record] = {}  # but for the quiet ones
-        self.members: dict[str, Member] = {}  # the live ones
+        self.members: dict[str, MemberRecord] = {}  # the live ones
         self.ring: list[str] = []  # their ids, sorted
-        self.teams: dict[str, dict[str, Member]] = defaultdict(dict)
+        self.teams: dict[str, dict[str, MemberRecord]] = defaultdict(dict)
         self.views: dict[str, View] = {}
         self.progress: dict[str, Progress] = {}  # with the summary and the known steps worked in
         self.stored_progress: dict[str, Progress] = {}
         self.head: Head | None = None
-        self.departed: dict[str, Member] = {}  # the latest ones, each with `gone` set
+        self.departed: dict[str, MemberRecord] = {}  # the latest ones, each with `gone` set
         self.structure = 0  # the revision at which members or views last changed
         self._settling: set[str] = set()
         self._team_structure: dict[str, int] = {}
-        self._steps: dict[str, Step] = {}
+        self._steps: dict[str, ProgressStep] = {}
         self._summary: Summary | None = None
         self._holders = Holders(())
         self._first: str | None = None
@@ -66,7 +68,7 @@ class Roster:
             self._first = min(self.members, key=self._seniority, default=None)
         return self._first
 
-    def apply(self, changes: Changes) -> None:
+    def apply(self, changes: StoreChanges) -> None:
         changed = dict.fromkeys(self.records) | changes.records if changes.reset else changes.records
         self.revision = changes.revision
         self.updates += 1
@@ -95,7 +97,7 @@ class Roster:
             if record is None:
                 self._steps.pop(team, None)
             elif key.startswith(STEP):
-                step = records.decode(key, record.value, Step)
+                step = records.decode(key, record.value, ProgressStep)
                 self._steps[team] = max(step, self._steps.get(team, step))
                 self.updates += 1
                 if team in self.stored_progress:
@@ -115,7 +117,7 @@ class Roster:
         """Changes whenever the team's members or view do, or who of it is awaited."""
         return self.settling, self.structure if self.settling else self._team_structure.get(team, 0)
 
-    def in_order(self, team: str) -> list[Member]:
+    def in_order(self, team: str) -> list[MemberRecord]:
         """A team's live members, the seated ones first and then by their arrival."""
         seated = set(self.views[team].seats) if team in self.views else set()
         members = self.teams.get(team, {}).values()
@@ -138,7 +140,7 @@ class Roster:
         kind, _, name = key.partition("/")
         kind += "/"
         if kind == MEMBER:
-            self._seat(name, records.decode(key, value, Member) if value else None)
+            self._seat(name, records.decode(key, value, MemberRecord) if value else None)
         elif key == HOLDERS:
             self._holders = records.decode(key, value, Holders) if value else Holders(())
         elif key == SUMMARY:
@@ -178,7 +180,7 @@ class Roster:
     def _seniority(self, member_id: str) -> tuple[bool, int]:
         return self.members[member_id].team != TRAINER, self.records[MEMBER + member_id].created
 
-    def _seat(self, member_id: str, member: Member | None) -> None:
+    def _seat(self, member_id: str, member: MemberRecord | None) -> None:
         self._settling.discard(member_id)
         if member_id == self._first:
             self._first = None

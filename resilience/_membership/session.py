@@ -20,7 +20,7 @@ from transport._runtime import Signal, Tasks
 from . import store as _store
 from . import transactions
 from .departures import SILENT
-from .records import Member
+from .records import MemberRecord
 from .roster import Roster
 from .store import QUIET, Record, Store, StoreFull, Txn
 
@@ -82,21 +82,23 @@ class Session:
         self.on_change()
         self.changed.notify()
 
-    def reaches(self, member: Member) -> bool:
+    def reaches(self, member: MemberRecord) -> bool:
         """False for a loopback address on another host, which here would be somebody else's port."""
         return member.host == self.host or not ipaddress.ip_address(parse(member.address)[0]).is_loopback
 
-    async def dial(self, member: Member | str, service: Service, lease: float | None = None) -> Connection:
+    async def dial(
+        self, member: MemberRecord | str, service: Service, lease: float | None = None
+    ) -> Connection:
         """A control connection to a member, given by its record or its id. Raises `PeerLost` if it is gone."""
         peer = self.locate(member)
         return await Connection.dial(peer.address, service, self.token, lease or self.lease, peer.label)
 
-    async def link(self, member: Member | str, service: Service, settings: Settings) -> Link:
+    async def link(self, member: MemberRecord | str, service: Service, settings: Settings) -> Link:
         """As `dial`, with a backend over which the member sends bytes."""
         peer = self.locate(member)
         return await Link.dial(peer.address, service, settings, peer.label, sending=False)
 
-    def locate(self, member: Member | str) -> Member:
+    def locate(self, member: MemberRecord | str) -> MemberRecord:
         if isinstance(member, str):
             if member not in self.roster.members:
                 raise PeerLost(self.roster.fate(member))

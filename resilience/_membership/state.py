@@ -4,6 +4,8 @@ import enum
 
 
 class MemberState(enum.Enum):
+    """A member's standing in its job."""
+
     NEW = enum.auto()  # the store has never had its record
     APPLYING = enum.auto()  # it has a record, and is finding out whether its rank is free
     ADMITTED = enum.auto()
@@ -23,6 +25,8 @@ class MemberState(enum.Enum):
 
 
 class News(enum.Enum):
+    """What can change a member's standing."""
+
     REGISTERED = enum.auto()  # a new connection to the store has found its record, or has written it
     RANK_FREE = enum.auto()
     STALL = enum.auto()

@@ -33,6 +33,8 @@ _joins = msgspec.msgpack.Decoder(_Join)
 
 
 class Team(Generic[S, O]):
+    """The connections between a team's ranks and its first rank."""
+
     def __init__(
         self, membership: Membership, status: type[S], order: type[O], on_change: Callable[[], None]
     ) -> None:

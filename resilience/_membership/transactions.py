@@ -18,9 +18,9 @@ from .records import (
     VIEW,
     Head,
     Holders,
-    Member,
+    MemberRecord,
     Progress,
-    Step,
+    ProgressStep,
     Tip,
     View,
     encode,
@@ -33,7 +33,7 @@ def _given(roster: Roster, writes: dict[str, Put | None], *also: str) -> Txn:
     return Txn(writes, {key: roster.revision_of(key) for key in (*writes, *also)})
 
 
-def register(roster: Roster, me: Member, lease: int) -> Txn:
+def register(roster: Roster, me: MemberRecord, lease: int) -> Txn:
     return _given(roster, {MEMBER + me.id: Put(encode(me), lease)})
 
 
@@ -49,7 +49,7 @@ def expel(roster: Roster, members: Iterable[str], reason: str, barred_under: int
     return _given(roster, writes) if writes else None
 
 
-def reform(roster: Roster, me: Member, new_id: str, now: float, *, may_grow: bool) -> Txn | None:
+def reform(roster: Roster, me: MemberRecord, new_id: str, now: float, *, may_grow: bool) -> Txn | None:
     view = next_view(roster, me.team, new_id, now, may_grow=may_grow)
     if view is None:
         return None
@@ -88,11 +88,11 @@ def _progress(roster: Roster, team: str, progress: Progress) -> dict[str, Put | 
         return {}
     later = known and known.applied and applied and applied > known.applied
     if applied and later and roster.stored_progress[team].at(applied) == progress:
-        return {STEP + team: Put(encode(Step(roster.revision_of(PROGRESS + team), applied)))}
+        return {STEP + team: Put(encode(ProgressStep(roster.revision_of(PROGRESS + team), applied)))}
     return {PROGRESS + team: Put(encode(progress))}
 
 
-def tidy(roster: Roster, me: Member) -> Txn | None:
+def tidy(roster: Roster, me: MemberRecord) -> Txn | None:
     """Delete what groups and views that are gone have left. One member does it for all."""
     if roster.settling or me.id != roster.first:
         return None
@@ -115,7 +115,7 @@ def tidy(roster: Roster, me: Member) -> Txn | None:
     )
 
 
-def verdict(before: Roster, now: Roster, me: Member, *, stalled: bool) -> str | None:
+def verdict(before: Roster, now: Roster, me: MemberRecord, *, stalled: bool) -> str | None:
     """For a member whose record is not live: why it was dropped, or None if the store is to blame."""
     if barred := now.records.get(BARRED + me.id):
         return barred.value.decode()
@@ -134,12 +134,12 @@ def verdict(before: Roster, now: Roster, me: Member, *, stalled: bool) -> str | 
     return SILENT if stalled or others_stayed or unseated else None
 
 
-def come_back(roster: Roster, me: Member, lease: int) -> Txn:
+def come_back(roster: Roster, me: MemberRecord, lease: int) -> Txn:
     """After a drop for silence. It lands only while the view in which the seat was free stands."""
     return _given(roster, {MEMBER + me.id: Put(encode(me), lease)}, VIEW + me.team)
 
 
-def restore(before: Roster, now: Roster, me: Member, lease: int) -> Txn:
+def restore(before: Roster, now: Roster, me: MemberRecord, lease: int) -> Txn:
     """Come back after an outage, together with whatever the store has lost or has an older copy of."""
     lost = []
     mine, stored = before.views.get(me.team), now.views.get(me.team)

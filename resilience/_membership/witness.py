@@ -6,11 +6,11 @@ from transport._runtime.recorder import DONE, FAILED
 
 from .departures import LEFT, SILENT
 from .events import MemberOwner, MemberRecorder
-from .records import HEAD, MEMBER, TRAINER, VIEW, Member, Setback, Stamp
+from .records import HEAD, MEMBER, TRAINER, VIEW, MemberRecord, Setback, Stamp
 from .roster import Roster
 
 
-def owner(me: Member) -> MemberOwner:
+def owner(me: MemberRecord) -> MemberOwner:
     return MemberOwner(
         me.id, me.label, me.team, me.rank, me.world_size, me.min_world_size is not None, me.lease
     )
@@ -19,9 +19,9 @@ def owner(me: Member) -> MemberOwner:
 class Witness:
     """Turns changes of the roster into events of one member's flight recorder."""
 
-    def __init__(self, recorder: MemberRecorder, me: Member) -> None:
+    def __init__(self, recorder: MemberRecorder, me: MemberRecord) -> None:
         self._recorder, self._id, self._team = recorder, me.id, me.team
-        self._known: dict[str, Member] = {}
+        self._known: dict[str, MemberRecord] = {}
         self._absent: set[str] = set()  # since the store came back, which may be why
         self._view: str | None = None
         self._head: Stamp | None = None
@@ -75,7 +75,7 @@ class Witness:
                     cause=setback.kind,
                 )
 
-    def _arrival(self, member: Member, state: str) -> None:
+    def _arrival(self, member: MemberRecord, state: str) -> None:
         known, self._known[member.id] = self._known.get(member.id), member
         if known is None or (known.rank, known.world_size) != (member.rank, member.world_size):
             self._note(member, "found" if member.settling else state)
@@ -87,17 +87,17 @@ class Witness:
             last = roster.departed.get(member_id)
             self.note_departure(member, (last and last.gone) or SILENT)
 
-    def note_loss(self, member: Member, why: str) -> None:
+    def note_loss(self, member: MemberRecord, why: str) -> None:
         """One that the store has not told of. If the member turns up again, that is noted too."""
         if self._known.pop(member.id, None):
             self.note_departure(member, why)
 
-    def note_departure(self, member: Member, why: str) -> None:
+    def note_departure(self, member: MemberRecord, why: str) -> None:
         self._note(member, "left" if why == LEFT else "dropped", why)
         if why != LEFT:
             self._recorder.alarm()
 
-    def _note(self, member: Member, state: str, why: str = "") -> None:
+    def _note(self, member: MemberRecord, state: str, why: str = "") -> None:
         self._recorder.note(
             "member",
             state,

@@ -6,7 +6,7 @@ compiled once (`wanted`, `route`), and then moves as batches of flat bytes, dens
 
 from .changes import Frozen
 from .delta_policy import DeltaPolicy
-from .fetcher import Fetched, Fetcher, Request
+from .fetcher import Fetched, Fetcher, FetchRequest
 from .glance import Glance, Recall, glance
 from .live import CHANGED, InPlace, Live
 from .placement import MemoryPlace, free_memory
@@ -25,6 +25,7 @@ __all__ = [
     "_WORTH",
     "DeltaPolicy",
     "Describer",
+    "FetchRequest",
     "Fetched",
     "Fetcher",
     "Frozen",
@@ -42,7 +43,6 @@ __all__ = [
     "ReadClients",
     "Recall",
     "Refused",
-    "Request",
     "Serving",
     "ShardBuffer",
     "Shards",

@@ -18,7 +18,7 @@ from transport._runtime import Buffer, Checksum, RangeTable, current, fault_poin
 from transport._runtime.cuda import streams
 from transport.backends import Payload
 
-from .._layout import Layout
+from .._layout import ShardLayout
 from .._membership import Stamp
 from . import delta as _delta
 from .protocol import Patch, Spans
@@ -174,7 +174,7 @@ def _union(one: _delta.Differences, other: _delta.Differences) -> _delta.Differe
     return _delta.Differences(offsets[np.diff(offsets, prepend=-1) > 0], dense)
 
 
-def _unit(layout: Layout) -> int:
+def _unit(layout: ShardLayout) -> int:
     """The size of the elements that have most of the bytes."""
     kinds, nbytes = layout.entries.kinds, collections.Counter({1: 0})
     for kind, count in zip(kinds, np.bincount(layout.entries.index).tolist(), strict=False):

@@ -16,8 +16,8 @@ from transport._link import Settings
 from transport._runtime import in_thread, together
 
 from .._agreement import Failure, Fault
-from .._layout import Layout, Missing, Needs, check, check_comparable, planner, tie_error
-from .._membership import TRAINER, Holding, Member, Membership
+from .._layout import Missing, Needs, ShardLayout, check, check_comparable, planner, tie_error
+from .._membership import TRAINER, Holding, MemberRecord, Membership
 from .intake import Intake, Writer
 from .live import CHANGED, Live
 from .placement import MemoryPlace
@@ -41,7 +41,9 @@ class _Step:
 
 
 @dataclass(frozen=True)
-class Request:
+class FetchRequest:
+    """What to fetch, from whom, and where to put it."""
+
     target: Target
     place: MemoryPlace
     holdings: Sequence[Holding]
@@ -50,14 +52,16 @@ class Request:
     # Without staging, a version is first only reserved, and later fetched through the writer.
     reserve: bool = False
     writer: Writer | None = None
-    manifest: Layout | None = None  # that of the version in `own`
+    manifest: ShardLayout | None = None  # that of the version in `own`
 
 
 @dataclass
 class Fetched:
+    """What one fetch has brought."""
+
     landings: list[Landing] = field(default_factory=list)
     reserved: bool = False  # some of it has yet to be read
-    manifest: Layout | None = None
+    manifest: ShardLayout | None = None
 
 
 class Fetcher:
@@ -69,13 +73,13 @@ class Fetcher:
         self.received = Meter()
         self.plans_made = 0
         self._membership, self._serve = membership, serve
-        self._layouts: dict[bytes, Layout] = {}
-        self._checked: tuple[bytes, Layout, Needs] | None = (
+        self._layouts: dict[bytes, ShardLayout] = {}
+        self._checked: tuple[bytes, ShardLayout, Needs] | None = (
             None  # a layout's digest, and a manifest that fits it
         )
         self._steps: dict[Hashable, _Step] = {}  # those of the last fetch, which own the staging memory
 
-    async def fetch(self, request: Request) -> Fetched:
+    async def fetch(self, request: FetchRequest) -> Fetched:
         """What lands stays valid until `sources.release`, which must come before the next fetch.
 
         Raises `Refused` if the holders cannot supply it.
@@ -148,7 +152,7 @@ class Fetcher:
         """Its own weights come first, then its domain, and snapshots before other generators' live weights."""
         members, me = self._membership.roster.members, self._membership.me
 
-        def distance(member: Member) -> tuple[bool, bool, bool]:
+        def distance(member: MemberRecord) -> tuple[bool, bool, bool]:
             near = me.domain is not None and member.domain == me.domain
             return member.id != me.id, not near, member.team != TRAINER
 
@@ -157,8 +161,8 @@ class Fetcher:
         return [holdings[member] for member, away in alive.items() if away == least]
 
     async def _check(
-        self, request: Request, untried: dict[str, Holding], failures: _Failures
-    ) -> tuple[Layout | None, Needs]:
+        self, request: FetchRequest, untried: dict[str, Holding], failures: _Failures
+    ) -> tuple[ShardLayout | None, Needs]:
         """Check the destinations against the version's manifest, which any of its holders can describe."""
         wanted = request.target.layout
         while (tier := self._nearest(untried)) and (holding := random.choice(tier)).manifest:
@@ -175,7 +179,9 @@ class Fetcher:
             return self._checked[1:]
         return None, Needs(planner.everything(wanted), {}, {})  # a trainer's own state has no manifest
 
-    async def _plan(self, request: Request, needs: Needs, missing: Missing, tier: list[Holding]) -> _Step:
+    async def _plan(
+        self, request: FetchRequest, needs: Needs, missing: Missing, tier: list[Holding]
+    ) -> _Step:
         roster, wanted = self._membership.roster, request.target.layout
         layouts = {holding.member: self._layouts[holding.digest] for holding in tier}
         first = roster.members.get(tier[0].member) or roster.departed[tier[0].member]
@@ -194,7 +200,7 @@ class Fetcher:
         self.plans_made += 1
         return await in_thread(plan)
 
-    async def _describe(self, request: Request, holding: Holding, *, manifest: bool = False) -> None:
+    async def _describe(self, request: FetchRequest, holding: Holding, *, manifest: bool = False) -> None:
         digest = holding.manifest if manifest else holding.digest
         own = request.manifest if manifest else request.own and request.own.layout
         if digest in self._layouts:
@@ -207,7 +213,7 @@ class Fetcher:
             source = await self.sources.connect(holding.member, holding.member)
             self._layouts[digest] = await source.describe(digest)
 
-    async def _read(self, request: Request, step: _Step, fetched: Fetched, holding: Holding) -> None:
+    async def _read(self, request: FetchRequest, step: _Step, fetched: Fetched, holding: Holding) -> None:
         route = step.routes[holding.member]
         if holding.member == self._membership.me.id:
             return fetched.landings.append(await _keep(request.own, route))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._layout import Layout, Shard
+from .._layout import Shard, ShardLayout
 from .shard_buffer import ShardBuffer
 
 _flat = itertools.chain.from_iterable
@@ -20,6 +20,8 @@ _ASPECTS: list[Callable[[torch.Tensor], object]] = [
 
 
 class Glance(NamedTuple):
+    """Enough about some tensors to tell cheaply that they are still the same ones."""
+
     tensors: list[torch.Tensor]
     signature: list[object]  # equal for the same names and boxes in the same memory; it keeps no tensor alive
 
@@ -74,7 +76,7 @@ class Recall:
 
 
 class _Listed(ShardBuffer):
-    def __init__(self, layout: Layout, flat: list[torch.Tensor]) -> None:
+    def __init__(self, layout: ShardLayout, flat: list[torch.Tensor]) -> None:
         self.layout, self._flat = layout, flat
 
     def flat(self) -> Iterable[torch.Tensor]:

@@ -14,7 +14,7 @@ import torch
 from transport._runtime import CPU, Buffer, fault_point
 from transport._runtime.cuda import streams
 
-from .._layout import Layout
+from .._layout import ShardLayout
 from .shard_buffer import ShardBuffer
 
 log = logging.getLogger("rl_bridge")
@@ -78,7 +78,7 @@ class MemoryPlace:
                 buffer.tensor.numpy()[:: mmap.PAGESIZE] = 0
             return buffer
 
-    def snapshot(self, layout: Layout) -> ShardBuffer:
+    def snapshot(self, layout: ShardLayout) -> ShardBuffer:
         """Raises MemoryError."""
         with self._fitting(layout.nbytes, f"a snapshot needs {layout.nbytes / 2**20:.0f} MiB", "snapshot"):
             return ShardBuffer.allocate(layout, self.device, pinned=self.pinned)

@@ -14,18 +14,26 @@ MOST_GRAIN = 32 << 20
 
 
 class Hello(msgspec.Struct, tag=True):
+    """A reader's first message."""
+
     member: str
 
 
 class Describe(msgspec.Struct, tag=True):
+    """Asks for the layout with this digest."""
+
     digest: bytes
 
 
 class Description(msgspec.Struct, tag=True):
+    """A holder's layout, encoded."""
+
     layout: bytes
 
 
 class Read(msgspec.Struct, tag=True, omit_defaults=True):
+    """Asks for pieces of one version."""
+
     stamp: Stamp
     digest: bytes
     pieces: list[Piece] | None = None  # None for the same ones as last time
@@ -41,7 +49,9 @@ class Read(msgspec.Struct, tag=True, omit_defaults=True):
     offer: bytes | None = None  # the reader's own intake, to which later readers may be referred
 
 
-class Refusal(msgspec.Struct, tag=True):
+class ReadRefusal(msgspec.Struct, tag=True):
+    """Why a holder does not serve a read."""
+
     failure: Failure
 
 
@@ -54,6 +64,8 @@ class Mapped(msgspec.Struct, tag=True):
 
 
 class Leg(msgspec.Struct, array_like=True):
+    """A relay, and the pieces that it can supply."""
+
     member: str
     intake: bytes
     only: Spans | None  # None for all
@@ -94,16 +106,18 @@ class Release(msgspec.Struct, tag=True):
 
 
 class Good(msgspec.Struct, tag=True):
-    pass
+    """Confirms that a mapped snapshot held its version throughout the read."""
 
 
 Request = Hello | Describe | Read | Received | Release
-Answer = Description | Refusal | Mapped | Referral | Batch | Good
+Answer = Description | ReadRefusal | Mapped | Referral | Batch | Good
 requests: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
 answers: msgspec.msgpack.Decoder[Answer] = msgspec.msgpack.Decoder(Answer)
 
 
 class Refused(Exception):
+    """A holder's refusal, as an error."""
+
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.reason)
         self.failure = failure

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from transport._link import Link, Service, Settings
 from transport._runtime import Copies, in_thread
 
-from .._layout import Layout
+from .._layout import ShardLayout
 from .._membership import Session
 from . import protocol
 from .protocol import Refused
@@ -45,10 +45,10 @@ class ReadClient:
         link.control.post(protocol.Hello(my_id))
         return cls(link, member)
 
-    async def describe(self, digest: bytes) -> Layout:
+    async def describe(self, digest: bytes) -> ShardLayout:
         self.link.control.post(protocol.Describe(digest))
         encoded = (await self.answer(protocol.Description)).layout
-        layout = await in_thread(lambda: Layout.decode(encoded))
+        layout = await in_thread(lambda: ShardLayout.decode(encoded))
         if layout.digest != digest:
             raise self.link.control.violation("its layout does not match its digest")
         return layout
@@ -65,7 +65,7 @@ class ReadClient:
         except BaseException:
             self.abandon()
             raise
-        if isinstance(answer, protocol.Refusal):
+        if isinstance(answer, protocol.ReadRefusal):
             raise Refused(answer.failure)
         if not isinstance(answer, expected):
             raise self.link.control.violation(f"it answered with {type(answer).__name__} out of turn")

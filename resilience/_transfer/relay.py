@@ -11,7 +11,7 @@ import numpy as np
 
 from transport._runtime import in_thread
 
-from .._membership import Member, Stamp
+from .._membership import MemberRecord, Stamp
 from .protocol import Leg, Referral
 from .wanted import Wanted, spans
 
@@ -22,7 +22,7 @@ _WORTH = 1 << 20  # fewer bytes than this are not worth another hop
 class Stop:
     """A reader in a chain."""
 
-    member: Member
+    member: MemberRecord
     intake: bytes | None  # None if it serves nobody
     wanted: Wanted
     base: Stamp | None  # set if it gets deltas
@@ -35,7 +35,7 @@ class Chain:
         self._number = 0
         self._stops: dict[str, Stop] = {}
 
-    async def compare(self, reader: Stop, holder: Member) -> None:
+    async def compare(self, reader: Stop, holder: MemberRecord) -> None:
         """Do the part of `join` that takes a step for each piece, off the thread that sends heartbeats."""
         while others := [
             stop.wanted
@@ -44,7 +44,9 @@ class Chain:
         ]:
             await in_thread(functools.partial(reader.wanted.within, others[0]))
 
-    def join(self, reader: Stop, failed: int, holder: Member, alive: dict[str, Member]) -> Referral | None:
+    def join(
+        self, reader: Stop, failed: int, holder: MemberRecord, alive: dict[str, MemberRecord]
+    ) -> Referral | None:
         """Where the reader should go, or None if it should read from the holder."""
         if failed == self._number or reader.member.id in self._stops:
             # Any stop before it may be the cause, and those after it depend on it, so a new chain begins.
@@ -57,7 +59,7 @@ class Chain:
         return Referral(self._number, legs) if legs else None
 
 
-def _legs(reader: Stop, earlier: Sequence[Stop], holder: Member) -> list[Leg]:
+def _legs(reader: Stop, earlier: Sequence[Stop], holder: MemberRecord) -> list[Leg]:
     """`earlier` has the latest reader first, which is the one that nobody reads from yet."""
     me = reader.member
     local = [stop for stop in earlier if stop.member.host == me.host]
@@ -78,7 +80,7 @@ def _legs(reader: Stop, earlier: Sequence[Stop], holder: Member) -> list[Leg]:
     return legs
 
 
-def _overlapping(reader: Stop, earlier: Sequence[Stop], holder: Member) -> list[Stop]:
+def _overlapping(reader: Stop, earlier: Sequence[Stop], holder: MemberRecord) -> list[Stop]:
     """With another layout it can still take whole pieces from its own host. Its deltas are smaller than those."""
     if reader.base or holder.host == reader.member.host:
         return []

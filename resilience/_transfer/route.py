@@ -2,7 +2,7 @@
 
 from transport._runtime import DTYPES, Buffer, Copies, RangeTable, typed
 
-from .._layout import Layout, Use
+from .._layout import ShardLayout, Use
 from .._membership import Stamp
 from .placement import MemoryPlace
 from .shard_buffer import ShardBuffer
@@ -23,7 +23,7 @@ class Staging:
 class Route:
     """The pieces that one holder supplies. It is planned once and used for every version."""
 
-    def __init__(self, uses: list[Use], layout: Layout, place: MemoryPlace, total: int) -> None:
+    def __init__(self, uses: list[Use], layout: ShardLayout, place: MemoryPlace, total: int) -> None:
         """`total` is the bytes of all of this rank's routes."""
         self.uses, self.layout, self.place = _ordered(uses, layout), layout, place
         self.wanted = Wanted([use.piece for use in self.uses], layout)
@@ -89,7 +89,7 @@ class Route:
         return Staging(buffer, Landing(uses, views), starts[-1] - starts[0])
 
 
-def _ordered(uses: list[Use], layout: Layout) -> list[Use]:
+def _ordered(uses: list[Use], layout: ShardLayout) -> list[Use]:
     """In the holder's order, so that neighbours merge. Odd sizes go last, so that no piece needs padding.
 
     Strided pieces go apart from the others, which can then be sent without being packed.

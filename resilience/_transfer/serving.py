@@ -83,7 +83,7 @@ class ReadServer:
                     control.peer = self._serving.membership.roster.label(member)
                 case protocol.Describe(digest):
                     layout = holder.layout(digest)
-                    gone = protocol.Refusal(Failure(Fault.GONE, "it no longer holds that layout"))
+                    gone = protocol.ReadRefusal(Failure(Fault.GONE, "it no longer holds that layout"))
                     control.post(protocol.Description(layout.encoded) if layout else gone)
                 case protocol.Release(confirm):
                     self._end_loans(clean=True)
@@ -93,7 +93,7 @@ class ReadServer:
                     try:
                         await self._read(read)
                     except Refused as refusal:
-                        control.post(protocol.Refusal(refusal.failure))
+                        control.post(protocol.ReadRefusal(refusal.failure))
 
     async def aclose(self) -> None:
         self._end_loans(clean=False)

@@ -13,7 +13,7 @@ import torch
 from transport._runtime import DTYPE_NAMES, DTYPES, Buffer, typed
 
 from .. import LayoutError
-from .._layout import Entry, Layout, Piece, Shard, disjoint
+from .._layout import Entry, Piece, Shard, ShardLayout, disjoint
 
 Shards = Mapping[str, list[Shard]]
 Narrowing = Callable[[str, torch.dtype], torch.dtype]
@@ -24,12 +24,12 @@ _PAGE = 4096
 class ShardBuffer:
     """The tensors of a layout: a snapshot in one buffer, or the caller's own weights."""
 
-    layout: Layout
+    layout: ShardLayout
     tensors: dict[str, list[torch.Tensor]]  # one for each box of each distinct entry
     buffer: Buffer | None = None
 
     @classmethod
-    def over(cls, layout: Layout, memory: torch.Tensor, buffer: Buffer | None = None) -> "ShardBuffer":
+    def over(cls, layout: ShardLayout, memory: torch.Tensor, buffer: Buffer | None = None) -> "ShardBuffer":
         """A snapshot."""
         offsets = places(layout).offsets
         tensors = {
@@ -42,7 +42,7 @@ class ShardBuffer:
         return cls(layout, tensors, buffer)
 
     @classmethod
-    def allocate(cls, layout: Layout, device: torch.device, *, pinned: bool) -> "ShardBuffer":
+    def allocate(cls, layout: ShardLayout, device: torch.device, *, pinned: bool) -> "ShardBuffer":
         buffer = Buffer(places(layout).nbytes, device, shared=True, pinned=pinned)
         return cls.over(layout, buffer.tensor, buffer)
 
@@ -68,10 +68,10 @@ class Places(NamedTuple):
     nbytes: int
 
 
-_known: weakref.WeakKeyDictionary[Layout, Places] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[ShardLayout, Places] = weakref.WeakKeyDictionary()
 
 
-def places(layout: Layout) -> Places:
+def places(layout: ShardLayout) -> Places:
     if layout not in _known:
         offsets: dict[str, list[int]] = {name: [] for name in layout.distinct}
         end = 0
@@ -93,7 +93,7 @@ class Describer:
     def __init__(self, narrowing: Narrowing | None = None) -> None:
         self._narrowing = narrowing
         self._signature: list[object] = []
-        self._layout = Layout(())
+        self._layout = ShardLayout(())
 
     def describe(self, shards: Shards) -> ShardBuffer:
         # Flat, and without a container for each tensor: those would set off the garbage collector.
@@ -119,7 +119,7 @@ class Describer:
             for shard in parts:
                 signature += (None, *shard.offset, *shard.tensor.shape)
         if signature != self._signature:
-            self._layout = Layout(
+            self._layout = ShardLayout(
                 _entry(name, parts, dtypes[name], aliases.get(name)) for name, parts in shards.items()
             )
             self._signature = signature
@@ -154,7 +154,7 @@ def _entry(name: str, parts: list[Shard], dtype: torch.dtype, alias_of: str | No
     )
 
 
-def check_no_overlap(layout: Layout) -> None:
+def check_no_overlap(layout: ShardLayout) -> None:
     """For a publisher: two of its own shards could give one element two values."""
     for name, entry in layout.distinct.items():
         if len(entry.boxes) > 1 and sum(b.numel for b in disjoint(entry.boxes)) != sum(

@@ -9,13 +9,15 @@ from transport._runtime import Buffer
 from transport.backends import Payload
 
 from .._agreement import Failure
-from .._layout import Layout
+from .._layout import ShardLayout
 from .._membership import Stamp
 from .protocol import Patch, Read
 from .wanted import Wanted
 
 
 class Delta(NamedTuple):
+    """The changed elements of one batch."""
+
     patch: Patch
     blob: bytearray
 
@@ -36,12 +38,16 @@ class Basis(NamedTuple):
 
 @dataclass(eq=False)
 class Meter:
+    """Counts the bytes that have moved."""
+
     nbytes: int = 0
     tampered: bool = False  # the weights behind a version without a snapshot were found changed
 
 
 @dataclass(eq=False)
 class Loan:
+    """One reader's hold on a version, which keeps its memory from being reused."""
+
     interrupt: Callable[[], None] | None  # None for a reader whose mapping lasts without the holder
     expected: float | None  # seconds, going by the reader's last read
     started: float = field(default_factory=time.monotonic)
@@ -57,7 +63,7 @@ class Loan:
 class Lendable:
     """One version's bytes, as a source for readers."""
 
-    def __init__(self, layout: Layout, buffer: Buffer | None = None) -> None:
+    def __init__(self, layout: ShardLayout, buffer: Buffer | None = None) -> None:
         self.layout, self.buffer = layout, buffer
         self.sent = Meter()
         self.loans: set[Loan] = set()
@@ -81,7 +87,9 @@ class Lendable:
 
 
 class Holder(Protocol):
-    def layout(self, digest: bytes) -> Layout | None: ...
+    """Whatever has versions that a read server can serve."""
+
+    def layout(self, digest: bytes) -> ShardLayout | None: ...
 
     def find(self, read: Read) -> Lendable | Failure: ...
 

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from transport._runtime import Buffer, RangeTable
 from transport.backends import Payload
 
-from .._layout import Box, Layout, Piece
+from .._layout import Box, Piece, ShardLayout
 from .protocol import Spans
 from .shard_buffer import places
 
@@ -65,7 +65,7 @@ class Within(NamedTuple):
 class Wanted:
     """The pieces that a reader asks for, version after version. Make it on a worker."""
 
-    def __init__(self, pieces: list[Piece], layout: Layout) -> None:
+    def __init__(self, pieces: list[Piece], layout: ShardLayout) -> None:
         self.pieces, self.layout = pieces, layout
         self.digest = xxhash.xxh3_128_digest(layout.digest + msgspec.msgpack.encode(pieces))
         self.itemsizes, sizes = [], []

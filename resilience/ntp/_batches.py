@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 from .._layout import split
 from ._pace import Pace, pace
-from ._units import Cut
+from ._units import FusedSplit
 
 _FINE = 1 << 20  # a batch so large that its rounding does not matter
 
 
 class Dealt(NamedTuple):
+    """Each replica's part of the global batch, and its pace."""
+
     samples: list[range]  # for each replica that takes part
     paces: list[Pace]
     share: float  # of the samples a second that whole replicas would do, by `pace`'s model
@@ -24,7 +26,7 @@ def deal(
     batch: int,
     degrees: Sequence[int],
     present: dict[int, int],
-    cuts: Iterable[Cut | None],
+    cuts: Iterable[FusedSplit | None],
     power_cap: float,
     *,
     shrink: bool,

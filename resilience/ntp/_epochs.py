@@ -12,21 +12,23 @@ from dataclasses import dataclass
 import msgspec
 import xxhash
 
-from .._membership import TRAINING, VIEW, Member, Roster, Stamp, Standing, ranked
-from ._units import Cut, Seat, merged
+from .._membership import TRAINING, VIEW, MemberRecord, Roster, Stamp, Standing, ranked
+from ._units import FusedSplit, Seat, merged
 
 Seating = dict[int, tuple[str, ...]]  # the members of each replica that takes part, by rank
 
 
 @dataclass(frozen=True)
 class Epoch:
+    """A set of ranks that train together, and the state that they start from."""
+
     round: int
     meeting: bytes
     view_id: str  # the view among whose keys its process groups meet
     seating: Seating
     stamp: Stamp  # of the state that it begins with
     initial: bool  # that state is yet to be built, by the first replica
-    holders: dict[Seat, list[Member]]
+    holders: dict[Seat, list[MemberRecord]]
     loss: float
 
     @property
@@ -105,8 +107,8 @@ class Scene:
             return f"not all ranks of the replicas {absent} have joined"
         return None if self.seating else "no replica has min_degree ranks"
 
-    def holders(self) -> dict[Seat, list[Member]]:
-        found: dict[Seat, list[Member]] = {}
+    def holders(self) -> dict[Seat, list[MemberRecord]]:
+        found: dict[Seat, list[MemberRecord]] = {}
         for member, standing in sorted(self.standings.items()):
             for degree, rank in standing.held if self.newest and standing.applied == self.newest else ():
                 seat = Seat(max(self._degrees), degree, rank)
@@ -127,7 +129,7 @@ class Scene:
         )
 
 
-def unheld(cuts: Mapping[str, Cut | None], seats: Iterable[Seat]) -> str | None:
+def unheld(cuts: Mapping[str, FusedSplit | None], seats: Iterable[Seat]) -> str | None:
     """Something that none of these seats holds, in words."""
     if not (seats := list(seats)):
         return "any of the training state"

@@ -12,14 +12,14 @@ import torch
 from .._collectives import Collectives, Pending
 from .._errors import LayoutError
 from . import _routes
-from ._groups import Groups
-from ._routes import Gradient, Route, Run, Traffic
+from ._groups import ProcessGroups
+from ._routes import Gradient, GradientRoute, SliceRun, Traffic
 from ._units import Seat
 
 STAGES = "reshard", "all-reduce", "reshard back", "done"
 
 
-class Event(NamedTuple):
+class BucketEvent(NamedTuple):
     """A bucket has begun one of `STAGES`, or, as "gradient", autograd has produced one of its tensors."""
 
     time: float
@@ -31,13 +31,15 @@ class Event(NamedTuple):
 class _Side:
     """One side of an all-to-all: a flat buffer, and a view of it for each run."""
 
-    def __init__(self, route: Route, by_rank: list[list[Run]], like: torch.Tensor) -> None:
+    def __init__(self, route: GradientRoute, by_rank: list[list[SliceRun]], like: torch.Tensor) -> None:
         self.counts = [_routes.numel(route.gradients, runs) for runs in by_rank]
         self.runs = [run for runs in by_rank for run in runs]
         self.flat, self.views = _carve(route, self.runs, like)
 
 
-def _carve(route: Route, runs: Sequence[Run], like: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
+def _carve(
+    route: GradientRoute, runs: Sequence[SliceRun], like: torch.Tensor
+) -> tuple[torch.Tensor, list[torch.Tensor]]:
     shapes = [_routes.shape_of(route.gradients[run.tensor], run.length) for run in runs]
     flat = like.new_empty(sum(map(math.prod, shapes)))
     parts = flat.split(list(map(math.prod, shapes))) if shapes else ()
@@ -50,19 +52,19 @@ def _copy(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None
 
 
 class _Bucket:
-    def __init__(self, route: Route, parameters: list[torch.Tensor]) -> None:
+    def __init__(self, route: GradientRoute, parameters: list[torch.Tensor]) -> None:
         self.route, self.parameters = route, parameters
         self.awaited: set[int] = set()
         self.begun = 0  # stages
         self.pending: Pending | None = None
         like, traffic = parameters[0].detach(), route.back or Traffic([], [])
-        self._flat, owned = _carve(route, [Run(i, 0, n) for i, n in enumerate(route.owned)], like)
+        self._flat, owned = _carve(route, [SliceRun(i, 0, n) for i, n in enumerate(route.owned)], like)
         self._theirs, self._ours = _Side(route, traffic.theirs, like), _Side(route, traffic.ours, like)
         self._kept = self._narrow(owned, [run for _, run in route.kept])
         self._adopted = self._narrow(owned, self._ours.runs)
         self._partly_kept = sum(view.numel() for view in self._kept) < self._flat.numel()
 
-    def stages(self, groups: Groups, weight: float) -> Iterator[tuple[Pending | None, int]]:
+    def stages(self, groups: ProcessGroups, weight: float) -> Iterator[tuple[Pending | None, int]]:
         """Each yield starts a stage, and gives what must be waited for before the next, and the bytes sent."""
         route, theirs, ours = self.route, self._theirs, self._ours
         gradients = []
@@ -102,7 +104,7 @@ class _Bucket:
     def _move(group: Collectives, source: _Side, into: _Side) -> tuple[Pending, int]:
         return group._start_all_to_all(into.flat, source.flat, into.counts, source.counts), source.flat.nbytes
 
-    def _narrow(self, tensors: Sequence[torch.Tensor], runs: Sequence[Run]) -> list[torch.Tensor]:
+    def _narrow(self, tensors: Sequence[torch.Tensor], runs: Sequence[SliceRun]) -> list[torch.Tensor]:
         cuts = [gradient.cut for gradient in self.route.gradients]
         return [tensors[i].narrow(cut.dim if (cut := cuts[i]) else 0, at, length) for i, at, length in runs]
 
@@ -120,10 +122,10 @@ class GradientSync:
         parameters: Mapping[str, torch.Tensor],
         seat: Seat,
         sync_degree: int,
-        groups: Groups,
+        groups: ProcessGroups,
         bucket_bytes: int,
     ) -> None:
-        self.timeline: list[Event] = []  # of the last backward pass
+        self.timeline: list[BucketEvent] = []  # of the last backward pass
         self.groups = groups
         self._trained = [(name, tensor, tensor.requires_grad) for name, tensor in parameters.items()]
         self._buckets = [
@@ -173,7 +175,7 @@ class GradientSync:
                 f"the gradient of {bucket.route.gradients[index].name!r} grew after it was sent, as happens to "
                 "a shared parameter under reentrant checkpointing: pass use_reentrant=False, or overlap=False"
             )
-        self.timeline.append(Event(time.monotonic(), "gradient", number, 0))
+        self.timeline.append(BucketEvent(time.monotonic(), "gradient", number, 0))
         bucket.awaited.discard(index)
         if overlap:
             with self._aside():
@@ -196,7 +198,7 @@ class GradientSync:
         if bucket.pending:
             bucket.pending.wait()
         bucket.pending, nbytes = next(self._stages[number])
-        self.timeline.append(Event(time.monotonic(), STAGES[bucket.begun], number, nbytes))
+        self.timeline.append(BucketEvent(time.monotonic(), STAGES[bucket.begun], number, nbytes))
         bucket.begun += 1
 
     @contextlib.contextmanager

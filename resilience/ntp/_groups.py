@@ -8,7 +8,7 @@ from torch._C._distributed_c10d import Store
 from .._collectives import Collectives
 
 
-class Groups:
+class ProcessGroups:
     """Gradients move on groups of their own, so that they neither wait for the model's collectives nor each other."""
 
     def __init__(

@@ -1,7 +1,7 @@
 """What a training rank finds out before it takes a seat."""
 
 from .._errors import LayoutError
-from .._membership import DIED, MEMBER, Member, Membership, Roster
+from .._membership import DIED, MEMBER, MemberRecord, Membership, Roster
 
 
 class TrainingMembership(Membership):
@@ -29,7 +29,7 @@ class TrainingMembership(Membership):
         training = any(m.standing and not m.leaving for m in roster.members.values())
         return (missed_nothing or training) and super()._may_return(roster)
 
-    def _eldest(self, *, leavers: bool) -> Member:
+    def _eldest(self, *, leavers: bool) -> MemberRecord:
         self.check()
         ranks = [m for m in self.roster.members.values() if m.standing and (leavers or not m.leaving)]
         return min(ranks, key=lambda m: self.roster.records[MEMBER + m.id].created, default=self.me)

@@ -4,6 +4,8 @@ import enum
 
 
 class StepPhase(enum.Enum):
+    """What a rank is doing for the present step."""
+
     REGROUPING = enum.auto()  # it has no epoch to run in
     READY = enum.auto()  # between two steps
     COMPUTING = enum.auto()  # in the caller's function

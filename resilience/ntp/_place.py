@@ -8,14 +8,20 @@ import torch
 from .._collectives import Collectives
 from .._errors import LayoutError
 from .._layout import Shard
-from ._units import Cut, Seat, boxes, unit_map, view
+from ._units import FusedSplit, Seat, boxes, unit_map, view
 
 
 class Place:
     """One rank of one replica at one degree. Its collectives always use the present epoch's process group."""
 
     def __init__(
-        self, replica: int, seat: Seat, cuts: Mapping[str, Cut | None], group: Collectives, *, initial: bool
+        self,
+        replica: int,
+        seat: Seat,
+        cuts: Mapping[str, FusedSplit | None],
+        group: Collectives,
+        *,
+        initial: bool,
     ) -> None:
         self.replica, self.rank, self.degree, self.device = replica, seat.rank, seat.degree, group.device
         self.initial = initial
@@ -52,7 +58,7 @@ class Place:
         """The sum or the maximum over the replica's ranks, as a new tensor without a gradient."""
         return self._group.all_reduce(tensor.detach().clone(memory_format=torch.contiguous_format), op)
 
-    def _cut(self, name: str) -> Cut | None:
+    def _cut(self, name: str) -> FusedSplit | None:
         if name not in self._cuts:
             raise LayoutError(
                 f"splits has no {name!r}: give it a Split, or None if every rank holds all of it"
@@ -67,7 +73,7 @@ class Place:
         return (*local.shape[: cut.dim], cut.size, *local.shape[cut.dim + 1 :])
 
     @staticmethod
-    def _check(name: str, tensor: torch.Tensor, cut: Cut, size: int, what: str) -> None:
+    def _check(name: str, tensor: torch.Tensor, cut: FusedSplit, size: int, what: str) -> None:
         if tensor.shape[cut.dim : cut.dim + 1] != (size,):
             raise LayoutError(
                 f"{name!r} has the shape {tuple(tensor.shape)}, but by its Split {what} has {size} elements "

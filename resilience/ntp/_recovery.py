@@ -12,23 +12,23 @@ from transport._link import Settings
 from transport._runtime import Copies, Lock, in_thread, msgpack, together
 
 from .._agreement import Failure
-from .._layout import Layout, Missing, Shard, planner
-from .._membership import Holding, Member, Membership, Stamp, questions
+from .._layout import Missing, Shard, ShardLayout, planner
+from .._membership import Holding, MemberRecord, Membership, Stamp, questions
 from .._transfer import (
     CHANGED,
     Describer,
     Fetcher,
+    FetchRequest,
     InPlace,
     Live,
     MemoryPlace,
     Read,
     Refused,
-    Request,
     Serving,
     Target,
 )
 from ._epochs import Epoch
-from ._state import Contents, State
+from ._state import Contents, TrainingState
 from ._units import Seat
 
 _TOPIC = "state"
@@ -53,17 +53,17 @@ class Recovery:
     """Lives on the I/O thread. The caller's thread clears a state's stamp before it changes the state."""
 
     def __init__(self, membership: Membership, settings: Settings) -> None:
-        self.states: list[State] = []
+        self.states: list[TrainingState] = []
         self._membership, self._settings = membership, settings
         self._offered: dict[_Ask, Live] = {}
         self._offering = Lock()
         membership.topics[_TOPIC] = self._offer
         Serving(membership, settings, self)
 
-    def keep_only(self, *states: State) -> None:
+    def keep_only(self, *states: TrainingState) -> None:
         self.states, self._offered = list(states), {}
 
-    async def fill(self, state: State, epoch: Epoch) -> None:
+    async def fill(self, state: TrainingState, epoch: Epoch) -> None:
         own = [state] if state.place.initial else [old for old in self.states if old.stamp == epoch.stamp]
         if own and not (epoch.initial and state.seat.rank):
             contents, source = await in_thread(own[0].contents), "its own earlier one"
@@ -79,12 +79,12 @@ class Recovery:
             await self._fetch(target, list(await self._gather_offers(epoch, own)))
 
     async def _gather_offers(
-        self, epoch: Epoch, own: list[State], *, first: bool = False
+        self, epoch: Epoch, own: list[TrainingState], *, first: bool = False
     ) -> dict[Holding, Contents]:
         """From the holders of every other seat, or only of the `first`."""
         membership, offers, errors = self._membership, {}, []
 
-        async def ask(seat: Seat, member: Member) -> None:
+        async def ask(seat: Seat, member: MemberRecord) -> None:
             body = msgspec.msgpack.encode(_Ask(epoch.stamp, seat, epoch.initial))
             try:
                 offer = msgpack.from_peer(
@@ -109,7 +109,7 @@ class Recovery:
     async def _fetch(self, target: Target, holdings: list[Holding]) -> None:
         place = MemoryPlace(self._settings.device, pinned=False)
         # No staging: nobody trains on this state before it is whole.
-        request = Request(
+        request = FetchRequest(
             target, place, holdings, strict=False, own=None, writer=lambda got: got.copies(target).run()
         )
         try:
@@ -134,12 +134,12 @@ class Recovery:
                 )
         return msgspec.msgpack.encode(_Offer(contents, offered[ask].layout.digest))
 
-    def _find(self, ask: _Ask) -> State | None:
+    def _find(self, ask: _Ask) -> TrainingState | None:
         return next(
             (state for state in self.states if (state.stamp, state.seat) == (ask.stamp, ask.seat)), None
         )
 
-    def layout(self, digest: bytes) -> Layout | None:
+    def layout(self, digest: bytes) -> ShardLayout | None:
         return next((live.layout for live in self._offered.values() if live.layout.digest == digest), None)
 
     def find(self, read: Read) -> Live | Failure:
@@ -152,7 +152,9 @@ class Recovery:
         return []
 
 
-def _copy_own(state: State, own: list[State], contents: Contents, source: str, *, initial: bool) -> Missing:
+def _copy_own(
+    state: TrainingState, own: list[TrainingState], contents: Contents, source: str, *, initial: bool
+) -> Missing:
     """Fill a new state from this rank's earlier ones, and return what is still missing."""
     state.adopt(contents, source)
     wanted = state.layout(contents, state.seat)
@@ -167,7 +169,7 @@ def _copy_own(state: State, own: list[State], contents: Contents, source: str, *
     return missing
 
 
-def _shards(state: State, contents: Contents, boxes: Missing) -> dict[str, list[Shard]]:
+def _shards(state: TrainingState, contents: Contents, boxes: Missing) -> dict[str, list[Shard]]:
     shapes, shards = {item.name: item.shape for item in contents.items}, dict[str, list[Shard]]()
     flat = [(name, box) for name, some in boxes.items() for box in some]
     for (name, box), view in zip(flat, state.views(contents, flat), strict=True):

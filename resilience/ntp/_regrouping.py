@@ -17,15 +17,17 @@ from .._errors import GroupChanged, RunFinished, ShardLost
 from .._membership import Cause, MeetingStore, Membership, Stamp, Standing, farewell, sweep, transactions
 from . import _epochs
 from ._epochs import Epoch, Scene
-from ._groups import Groups
+from ._groups import ProcessGroups
 from ._recovery import Recovery
-from ._state import State
-from ._units import Cut
+from ._state import TrainingState
+from ._units import FusedSplit
 
 log = logging.getLogger("resilience")
 
 
 class Chore(enum.Enum):
+    """What a rank must do before it can join the next epoch."""
+
     APPLY = enum.auto()  # its pending step, since another rank has
     STAND_DOWN = enum.auto()  # its replica takes no part any more
 
@@ -38,13 +40,13 @@ class Regrouping:
         membership: Membership,
         settings: Settings,
         degrees: Sequence[int],
-        cuts: Mapping[str, Cut | None],
+        cuts: Mapping[str, FusedSplit | None],
         start: int,
         timeout: float,
     ) -> None:
         self.membership, self.recovery = membership, Recovery(membership, settings)
         self.epoch: Epoch | None = None
-        self.groups: Groups | None = None
+        self.groups: ProcessGroups | None = None
         self.ended: str | None = None  # why the epoch is over
         self.outgrown = False  # ranks have come that the epoch lacks
         self.pending: Stamp | None = None
@@ -114,7 +116,7 @@ class Regrouping:
     def host(self) -> str:
         return sockets.parse(self.membership.me.address)[0]
 
-    async def fill(self, state: State, epoch: Epoch) -> None:
+    async def fill(self, state: TrainingState, epoch: Epoch) -> None:
         fault_point("regrouping.filling")
         try:
             await self._while_it_lasts(lambda: self.recovery.fill(state, epoch))
@@ -128,7 +130,7 @@ class Regrouping:
             state,
         ]
 
-    async def ready(self, state: State, epoch: Epoch) -> None:
+    async def ready(self, state: TrainingState, epoch: Epoch) -> None:
         """Return when every rank has its state."""
         membership = self.membership
 

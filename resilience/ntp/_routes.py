@@ -10,18 +10,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ._units import Cut, Ranges, Seat, shared
+from ._units import FusedSplit, Ranges, Seat, shared
 
 
 class Gradient(NamedTuple):
+    """One trained tensor's full shape and split."""
+
     name: str
     shape: tuple[int, ...]  # of the full tensor
     dtype: str
     itemsize: int
-    cut: Cut | None
+    cut: FusedSplit | None
 
 
-class Run(NamedTuple):
+class SliceRun(NamedTuple):
     """Consecutive slices of a bucket's tensor, by their place in this rank's gradient or in its sync buffer."""
 
     tensor: int
@@ -32,15 +34,17 @@ class Run(NamedTuple):
 class Traffic(NamedTuple):
     """For each rank of the replica: the runs of the gradients that it owns, and the owned runs that it holds."""
 
-    theirs: list[list[Run]]
-    ours: list[list[Run]]
+    theirs: list[list[SliceRun]]
+    ours: list[list[SliceRun]]
 
 
 @dataclass(frozen=True)
-class Route:
+class GradientRoute:
+    """How one bucket of gradients moves between the ranks of a replica."""
+
     gradients: Sequence[Gradient]
     owned: list[int]  # slices of each tensor in this rank's sync buffer
-    kept: list[tuple[Run, Run]]  # in the gradient, and in the sync buffer
+    kept: list[tuple[SliceRun, SliceRun]]  # in the gradient, and in the sync buffer
     out: Traffic | None  # None if no rank of the replica has anything to move
     back: Traffic | None
 
@@ -61,7 +65,7 @@ def buckets(gradients: Sequence[Gradient], full_degree: int, limit: int) -> list
     return found
 
 
-def route(bucket: Sequence[Gradient], seat: Seat, sync_degree: int) -> Route:
+def route(bucket: Sequence[Gradient], seat: Seat, sync_degree: int) -> GradientRoute:
     ranks, me = range(seat.degree), seat.rank
     owned, kept = [], []
     traffic = Traffic([[] for _ in ranks], [[] for _ in ranks])
@@ -70,19 +74,19 @@ def route(bucket: Sequence[Gradient], seat: Seat, sync_degree: int) -> Route:
         held, owns = _layouts(gradient.cut, seat.full_degree, seat.degree, sync_degree, index % sync_degree)
         moves |= held != owns
         owned.append(sum(map(len, owns[me])))
-        kept += [(Run(index, a, n), Run(index, b, n)) for a, b, n in shared(held[me], owns[me])]
+        kept += [(SliceRun(index, a, n), SliceRun(index, b, n)) for a, b, n in shared(held[me], owns[me])]
         for other in ranks:
             if other != me:
-                traffic.theirs[other] += [Run(index, a, n) for a, _, n in shared(held[me], owns[other])]
-                traffic.ours[other] += [Run(index, b, n) for _, b, n in shared(held[other], owns[me])]
+                traffic.theirs[other] += [SliceRun(index, a, n) for a, _, n in shared(held[me], owns[other])]
+                traffic.ours[other] += [SliceRun(index, b, n) for _, b, n in shared(held[other], owns[me])]
     back = traffic if moves else None
     # Every rank has the whole gradient of a whole tensor already, so its owner needs nobody's.
-    return Route(bucket, owned, kept, None if bucket[0].cut is None else back, back)
+    return GradientRoute(bucket, owned, kept, None if bucket[0].cut is None else back, back)
 
 
 @functools.lru_cache(maxsize=1024)
 def _layouts(
-    cut: Cut | None, full_degree: int, degree: int, sync_degree: int, owner: int
+    cut: FusedSplit | None, full_degree: int, degree: int, sync_degree: int, owner: int
 ) -> tuple[list[Ranges], list[Ranges]]:
     """What each rank holds and owns. A whole tensor is one slice, of `owner`."""
     if cut is None:
@@ -99,5 +103,5 @@ def shape_of(gradient: Gradient, slices: int) -> tuple[int, ...]:
     return (*gradient.shape[: gradient.cut.dim], slices, *gradient.shape[gradient.cut.dim + 1 :])
 
 
-def numel(bucket: Sequence[Gradient], runs: Iterable[Run]) -> int:
+def numel(bucket: Sequence[Gradient], runs: Iterable[SliceRun]) -> int:
     return sum(math.prod(shape_of(bucket[run.tensor], run.length)) for run in runs)

@@ -13,17 +13,17 @@ from torch import nn
 from transport._runtime import DTYPE_NAMES, DTYPES
 
 from .._errors import LayoutError
-from .._layout import Box, Entry, Layout, Shard
+from .._layout import Box, Entry, Shard, ShardLayout
 from .._membership import Stamp
 from ._place import Place
 from ._routes import Gradient
-from ._units import Cut, Seat, boxes, view
+from ._units import FusedSplit, Seat, boxes, view
 
 Build = Callable[[Place], tuple[nn.Module, torch.optim.Optimizer]]
 _PLAIN = numbers.Real, str, type(None)
 
 
-class Item(msgspec.Struct, frozen=True, array_like=True):
+class StateTensor(msgspec.Struct, frozen=True, array_like=True):
     """A parameter or a buffer, or with `key` a tensor of its optimizer state."""
 
     owner: str
@@ -42,12 +42,14 @@ class Item(msgspec.Struct, frozen=True, array_like=True):
 class Contents(msgspec.Struct):
     """All that is the same on every rank."""
 
-    items: list[Item]
+    items: list[StateTensor]
     values: dict[str, dict[str, Any]]  # each parameter's optimizer state that is no tensor
     options: list[dict[str, Any]]  # of each parameter group
 
 
-class State:
+class TrainingState:
+    """One rank's model and optimizer, at one degree."""
+
     def __init__(self, build: Build, place: Place) -> None:
         self.place, self.seat = place, place._seat
         self.stamp: Stamp | None = None  # while it is exactly the job's state at that stamp
@@ -117,7 +119,7 @@ class State:
         empty = tensor.detach()[:0] if tensor.ndim else tensor.detach()
         return {name: [Shard(empty, self.place._full_shape(name, tensor), (0,) * tensor.ndim)]}
 
-    def cut(self, item: Item) -> Cut | None:
+    def cut(self, item: StateTensor) -> FusedSplit | None:
         return self.place._cut(item.owner) if item.split else None
 
     def gradients(self) -> list[Gradient]:
@@ -132,7 +134,7 @@ class State:
         for name, tensor in self.distinct.items():
             shape, split = self.place._full_shape(name, tensor), self.place._cut(name) is not None
             contents.items.append(
-                Item(name, None, DTYPE_NAMES[tensor.dtype], shape, split, tensor.requires_grad)
+                StateTensor(name, None, DTYPE_NAMES[tensor.dtype], shape, split, tensor.requires_grad)
             )
             state = self.optimizer.state.get(tensor, {})
             contents.values[name] = _plain(state)
@@ -146,7 +148,9 @@ class State:
                 alike = value.shape == tensor.shape
                 full = shape if alike else tuple(value.shape)
                 contents.items.append(
-                    Item(name, key, DTYPE_NAMES[value.dtype], full, split and alike, on_host=value.is_cpu)
+                    StateTensor(
+                        name, key, DTYPE_NAMES[value.dtype], full, split and alike, on_host=value.is_cpu
+                    )
                 )
         return contents
 
@@ -177,14 +181,16 @@ class State:
                 else:
                     group[key] = tuple(value) if isinstance(value, list) else value
 
-    def layout(self, contents: Contents, seat: Seat, *, owned: bool = False) -> Layout:
+    def layout(self, contents: Contents, seat: Seat, *, owned: bool = False) -> ShardLayout:
         """What any seat holds, or only what it owns among its replica's ranks."""
 
         @functools.cache
-        def held(shape: tuple[int, ...], cut: Cut | None) -> tuple[Box, ...]:
+        def held(shape: tuple[int, ...], cut: FusedSplit | None) -> tuple[Box, ...]:
             return boxes(shape, cut, seat, owned=owned)
 
-        return Layout(Entry(i.name, i.dtype, i.shape, held(i.shape, self.cut(i))) for i in contents.items)
+        return ShardLayout(
+            Entry(i.name, i.dtype, i.shape, held(i.shape, self.cut(i))) for i in contents.items
+        )
 
     def views(self, contents: Contents, wanted: Iterable[tuple[str, Box]]) -> list[torch.Tensor]:
         items, found = {item.name: item for item in contents.items}, []

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from ._groups import Groups
+from ._groups import ProcessGroups
 from ._place import Place
-from ._state import State
+from ._state import TrainingState
 
 
 class Step:
@@ -18,8 +18,8 @@ class Step:
         self,
         index: int,
         samples: range,
-        state: State,
-        groups: Groups,
+        state: TrainingState,
+        groups: ProcessGroups,
         sync: Callable[[torch.Tensor], None],
         *,
         first: bool,

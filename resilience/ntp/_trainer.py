@@ -18,19 +18,19 @@ from transport._runtime import IoThread, within
 from .._collectives import CollectiveError
 from .._errors import GroupChanged
 from .._layout import Shard
-from .._membership import TRAINING, Member, Stamp, Standing, new_id
+from .._membership import TRAINING, MemberRecord, Stamp, Standing, new_id
 from .._membership.store import check_url
 from . import _arguments, _batches, _units
 from ._epochs import Epoch
 from ._goodput import GoodputMeter
 from ._gradients import GradientSync
-from ._groups import Groups
+from ._groups import ProcessGroups
 from ._joining import TrainingMembership
 from ._pace import Pace
 from ._phase import StepPhase
 from ._place import Place
 from ._regrouping import Chore, Regrouping
-from ._state import Build, State
+from ._state import Build, TrainingState
 from ._step import Step
 from ._units import Seat, Splits
 
@@ -85,13 +85,13 @@ class Trainer:
         self._dealt = self._deal(dict(enumerate(degrees)))
         shared = sorted(self._cuts.items()), degrees, batch, shrink_batch, min_degree, bucket_bytes, cap
         standing = Standing(xxhash.xxh3_64_digest(msgspec.msgpack.encode(shared)))
-        self._me = Member(
+        self._me = MemberRecord(
             "", f"{TRAINING}{replica}", rank, degrees[replica], min_world_size=min_degree, standing=standing
         )
         self._replica = replica
         self._engine: IoThread | None = None
         self._core: Regrouping | None = None
-        self._state: State | None = None
+        self._state: TrainingState | None = None
         self._sync: GradientSync | None = None  # while an epoch runs
         self._epoch: Epoch | None = None
         self._listeners: list[Callable[..., object]] = []
@@ -221,7 +221,7 @@ class Trainer:
         return self._dealt.paces[self._position[0]]
 
     @property
-    def _present(self) -> State:
+    def _present(self) -> TrainingState:
         if self._state is None:
             raise RuntimeError(
                 "this trainer has no model: enter it first, or call step() to rejoin the others"
@@ -325,8 +325,8 @@ class Trainer:
         present = {replica: len(members) for replica, members in epoch.seating.items()}
         index, device = list(present).index(self._replica), self._settings.device
 
-        async def form() -> Groups:
-            core.groups = Groups(
+        async def form() -> ProcessGroups:
+            core.groups = ProcessGroups(
                 core.store, list(present.values()), index, seat.rank, device, core.host, self._timeout
             )
             return core.groups
@@ -337,7 +337,9 @@ class Trainer:
         state = next((s for s in core.recovery.states if (s.stamp, s.seat) == (epoch.stamp, seat)), None)
         if state is None:
             initial = epoch.initial and index == 0
-            state = State(self._build, Place(self._replica, seat, self._cuts, groups.model, initial=initial))
+            state = TrainingState(
+                self._build, Place(self._replica, seat, self._cuts, groups.model, initial=initial)
+            )
             state.settle()
             self._call(functools.partial(core.fill, state, epoch))
         state.place._group = groups.model

@@ -87,12 +87,14 @@ Splits = Mapping[str, Split | Sequence[Split] | None]
 
 
 class Seat(NamedTuple):
+    """A rank's position in a replica that runs at some degree."""
+
     full_degree: int
     degree: int
     rank: int
 
 
-class Cut(NamedTuple):
+class FusedSplit(NamedTuple):
     """The splits that lie end to end along one dimension of a tensor."""
 
     splits: tuple[Split, ...]
@@ -114,7 +116,7 @@ class Cut(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _elements(cut: Cut, seat: Seat, *, owned: bool) -> Ranges:
+def _elements(cut: FusedSplit, seat: Seat, *, owned: bool) -> Ranges:
     found, top = [], 0
     for part in cut.splits:
         width = part.size // (part.units // part.group)
@@ -125,7 +127,9 @@ def _elements(cut: Cut, seat: Seat, *, owned: bool) -> Ranges:
     return merged(found)
 
 
-def boxes(shape: Sequence[int], cut: Cut | None, seat: Seat, *, owned: bool = False) -> tuple[Box, ...]:
+def boxes(
+    shape: Sequence[int], cut: FusedSplit | None, seat: Seat, *, owned: bool = False
+) -> tuple[Box, ...]:
     """What a seat holds, or owns, of a tensor of this full shape. The first rank owns a whole one."""
     full = whole(shape)
     if cut is None:
@@ -135,7 +139,7 @@ def boxes(shape: Sequence[int], cut: Cut | None, seat: Seat, *, owned: bool = Fa
     return tuple(box for box in parts if box.numel)
 
 
-def view(local: torch.Tensor, cut: Cut | None, seat: Seat, box: Box) -> torch.Tensor:
+def view(local: torch.Tensor, cut: FusedSplit | None, seat: Seat, box: Box) -> torch.Tensor:
     """A box of the full tensor, within the seat's part of it."""
     if cut:
         wanted = range(box.offset[cut.dim], box.offset[cut.dim] + box.shape[cut.dim])
@@ -144,16 +148,16 @@ def view(local: torch.Tensor, cut: Cut | None, seat: Seat, box: Box) -> torch.Te
     return local.detach()[box.slices(whole(local.shape))]
 
 
-def cuts(splits: Splits) -> dict[str, Cut | None]:
+def cuts(splits: Splits) -> dict[str, FusedSplit | None]:
     """A user's description, checked."""
     if not isinstance(splits, Mapping) or not splits:
         raise LayoutError("splits must map each parameter's name to a Split, or to None if it stays whole")
-    found: dict[str, Cut | None] = {}
+    found: dict[str, FusedSplit | None] = {}
     for name, value in splits.items():
         parts = tuple(value) if isinstance(value, list | tuple) else (value,)
         if value is not None and not (parts and all(isinstance(part, Split) for part in parts)):
             raise LayoutError(f"splits[{name!r}] must be a Split, a list of them or None, not {value!r}")
         if value is not None and len({part.dim for part in parts}) > 1:
             raise LayoutError(f"the splits of {name!r} lie end to end, so they need the same dim")
-        found[name] = None if value is None else Cut(parts)
+        found[name] = None if value is None else FusedSplit(parts)
     return found

@@ -2,7 +2,7 @@
 
 import anyio
 
-from resilience._layout import Layout
+from resilience._layout import ShardLayout
 from resilience._membership import Head, Stamp
 from resilience._transfer import ReadClients
 from transport import PeerLost
@@ -11,7 +11,7 @@ from .._publisher import Publishing, Ticket
 from .messages import Listed
 
 
-class Catalog:
+class TensorCatalog:
     """Runs on the I/O thread. It reads the ranks' layouts, since a pipeline stage has only some of the names."""
 
     def __init__(self) -> None:
@@ -46,7 +46,7 @@ async def _complete(core: Publishing, ticket: Ticket) -> Head:
         await core.changed.wait()
 
 
-async def _describe(core: Publishing, member: str, digest: bytes) -> Layout:
+async def _describe(core: Publishing, member: str, digest: bytes) -> ShardLayout:
     sources = ReadClients(core.membership, core.settings)
     try:
         return await (await sources.connect(member, member)).describe(digest)

@@ -11,7 +11,7 @@ from transport._runtime import DTYPES, bits
 
 from .._member import Unreadable
 from .planning import LoadPlan
-from .tracing import Form, Region, loadable
+from .tracing import ParameterRegion, TensorForm, loadable
 
 
 class Destinations:
@@ -97,7 +97,7 @@ class Destinations:
         for plan, own in self._users[name]:
             for _, region in plan.trace.copies[own]:
                 tensor = live[plan].get(region.parameter)
-                if tensor is None or Form.of(tensor) != plan.trace.forms[region.parameter]:
+                if tensor is None or TensorForm.of(tensor) != plan.trace.forms[region.parameter]:
                     return None
         views, shards = self._views(name, live), self.shards[name]
         return views if [view.box for view in views] == [shard.box for shard in shards] else shards
@@ -137,7 +137,7 @@ class Destinations:
                 region.parameter for region, _ in plan.trace.fills
             }
             for name in used:
-                if name not in tensors or Form.of(tensors[name]) != plan.trace.forms[name]:
+                if name not in tensors or TensorForm.of(tensors[name]) != plan.trace.forms[name]:
                     if strict:
                         raise LayoutError(
                             f"the engine has repacked {name!r}, and cannot undo that for a reload"
@@ -169,7 +169,7 @@ class Destinations:
                     shards[plan.prefix + name] = shards[plan.prefix + other]
 
 
-def _view(tensors: dict[str, torch.Tensor], region: Region) -> torch.Tensor:
+def _view(tensors: dict[str, torch.Tensor], region: ParameterRegion) -> torch.Tensor:
     parameter = tensors[region.parameter].data
     return parameter.as_strided(region.shape, region.stride, parameter.storage_offset() + region.offset)
 

@@ -17,10 +17,10 @@ from transport._runtime import IoThread, Lock, within
 
 from .. import blocking
 from .._publisher import Report, Update
-from .catalog import Catalog
+from .catalog import TensorCatalog
 from .messages import OPTIONS, Listed
 from .replica import Goal, Miss, Replica
-from .server import Pause, Server
+from .server import EngineServer, Pause
 
 T = TypeVar("T")
 log = logging.getLogger("rl_bridge")
@@ -71,7 +71,7 @@ class Fleet(abc.ABC):
             raise ValueError("watch must be more than 0 seconds, or None")
         self._skip, self._keep, self._watch = _patterns("skip", skip), _patterns("keep", keep), watch
         self._coordinator, self._options = coordinator, _options(subscriber or {})
-        self._catalog = Catalog()
+        self._catalog = TensorCatalog()
         self._listed: tuple[Listed, ...] = ()
         self._sent: tuple[Listed, ...] = ()  # without those to skip
         self._last: tuple[Update, Goal, float] | None = None
@@ -79,7 +79,7 @@ class Fleet(abc.ABC):
         self._lock = threading.Lock()
 
     @abc.abstractmethod
-    def _server(self, server: Any, api_key: str | None, pause: Pause) -> Server: ...
+    def _server(self, server: Any, api_key: str | None, pause: Pause) -> EngineServer: ...
 
     def __enter__(self) -> Self:
         return self

@@ -65,6 +65,8 @@ LOOK = msgspec.json.encode(Look()).decode()
 
 
 class WorkerStatus(msgspec.Struct, frozen=True):
+    """What an engine's worker tells the trainer about itself."""
+
     id: str  # new for every process
     joined: str | None  # the digest of its `Join`
     member: str | None  # its id in the job

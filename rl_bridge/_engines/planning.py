@@ -13,7 +13,7 @@ from resilience import LayoutError
 
 from .engine import Model
 from .messages import Listed
-from .tracing import Region, Trace, trace
+from .tracing import LoaderTrace, ParameterRegion, trace
 
 log = logging.getLogger("rl_bridge")
 DRAFT = "draft."
@@ -27,7 +27,7 @@ class LoadPlan:
 
     def __init__(self, model: Model, tensors: Sequence[Listed], prefix: str = "") -> None:
         self.model, self.prefix = model, prefix
-        self.trace: Trace = trace(model, tensors)
+        self.trace: LoaderTrace = trace(model, tensors)
         self.ties = _ties(self.trace, tensors, model.ties_head)
         """Tensors that are not loaded, since the engine has one parameter for them and for another."""
         for name in self.ties:
@@ -35,7 +35,7 @@ class LoadPlan:
         self.tensors = [t for t in tensors if t.name in self.trace.copies or t.name in self.trace.reads]
         self.kept: list[str] = []
         """Parameters that nothing is published for, and that stay as they are."""
-        self._regions: dict[str, list[Region]] = defaultdict(list)
+        self._regions: dict[str, list[ParameterRegion]] = defaultdict(list)
         for copies in self.trace.copies.values():
             for _, region in copies:
                 self._regions[region.parameter].append(region)
@@ -157,7 +157,7 @@ def _complete(
             raise error from None
 
 
-def _ties(found: Trace, tensors: Sequence[Listed], ties_head: bool) -> dict[str, str]:
+def _ties(found: LoaderTrace, tensors: Sequence[Listed], ties_head: bool) -> dict[str, str]:
     first: dict[object, str] = {}
     ties = {
         name: other

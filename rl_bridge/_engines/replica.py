@@ -15,7 +15,7 @@ from transport._runtime import NobodyListens, fault_point
 
 from .._publisher import Publishing
 from .messages import Apply, Command, Fetch, Hold, Join, Listed, Look, WorkerStatus
-from .server import Pause, Refusal, Server
+from .server import EngineRefusal, EngineServer, Pause
 
 log = logging.getLogger("rl_bridge")
 
@@ -43,7 +43,7 @@ class Miss:
 class Replica:
     """The trainer's record of one server, and the steps of a push to it. Runs on the I/O thread."""
 
-    def __init__(self, server: Server, pause: Pause) -> None:
+    def __init__(self, server: EngineServer, pause: Pause) -> None:
         self.server, self._mode = server, pause
         self.workers: list[WorkerStatus] = []  # their latest answers
         self._join: Join | None = None
@@ -61,7 +61,9 @@ class Replica:
                     return None
                 raise TimeoutError(f"it has not taken the version within timeout={timeout:g} s")
             except Exception as error:  # raising would end the other servers' pushes
-                reason = str(error) if isinstance(error, PeerLost | Refusal | TimeoutError) else repr(error)
+                reason = (
+                    str(error) if isinstance(error, PeerLost | EngineRefusal | TimeoutError) else repr(error)
+                )
             return await self._fence(goal, reason)
 
     async def needs(self, goal: Goal) -> bool:
@@ -88,7 +90,7 @@ class Replica:
         join = await self._joining(goal)
         if not self._holds(goal):
             if any("weights" in worker.asleep for worker in workers):
-                raise Refusal("its weights are asleep: wake them, and push again")
+                raise EngineRefusal("its weights are asleep: wake them, and push again")
             # Restarted or discarded weights make wrong rollouts, so those do not go on during the fetch.
             spoilt = self._delivered and not all(worker.applied for worker in workers)
             if spoilt:
@@ -116,13 +118,15 @@ class Replica:
         join = Join(goal.url, self.server.name, trainer, ids, goal.tensors, goal.keep, goal.options)
         if self._join is None or join != self._join:
             if (count := await self.server.count_workers(self.workers)) != len(ids):
-                raise Refusal(f"only {len(ids)} of its {count} workers can be reached through its front end")
+                raise EngineRefusal(
+                    f"only {len(ids)} of its {count} workers can be reached through its front end"
+                )
             self._join = join
         return self._join
 
     async def _stage(self, goal: Goal, join: Join) -> None:
         if all(worker.joined == join.digest and not worker.error for worker in self.workers):
-            with contextlib.suppress(Refusal):  # as when they were dropped, which joining again mends
+            with contextlib.suppress(EngineRefusal):  # as when they were dropped, which joining again mends
                 return await self._fetch(goal.stamp)
         self._members = frozenset()
         _sound(await self._ask(join))
@@ -157,7 +161,7 @@ class Replica:
                 self._held = False
                 return Miss(reason, serving=False)
             except Exception as error:
-                refused = isinstance(error, Refusal)
+                refused = isinstance(error, EngineRefusal)
                 await anyio.sleep(0.1)
         if paused:
             return Miss(f"{reason}; it is paused", serving=False)
@@ -215,7 +219,7 @@ class Replica:
 
     async def _answers(self, seconds: float) -> bool:
         with anyio.move_on_after(seconds), contextlib.suppress(PeerLost):
-            with contextlib.suppress(Refusal):
+            with contextlib.suppress(EngineRefusal):
                 await self.server.ping()
             return True
         return False
@@ -225,9 +229,11 @@ class Replica:
         try:
             workers = [msgspec.json.decode(answer, type=WorkerStatus) for answer in answers]
         except (msgspec.DecodeError, TypeError) as error:
-            raise Refusal(f"its workers do not answer as this version of rl-bridge does: {error}") from None
+            raise EngineRefusal(
+                f"its workers do not answer as this version of rl-bridge does: {error}"
+            ) from None
         if not workers:
-            raise Refusal("none of its workers has answered")
+            raise EngineRefusal("none of its workers has answered")
         self.workers, members = workers, frozenset(worker.member for worker in workers)
         if members != self._members:
             self._members = frozenset() if None in members else members
@@ -248,5 +254,5 @@ class Replica:
 def _sound(workers: list[WorkerStatus]) -> list[WorkerStatus]:
     for rank, worker in enumerate(workers):
         if worker.error:
-            raise Refusal(f"worker {rank}: {worker.error}")
+            raise EngineRefusal(f"worker {rank}: {worker.error}")
     return workers

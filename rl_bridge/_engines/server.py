@@ -19,7 +19,7 @@ from .messages import WorkerStatus
 Pause = Literal["keep", "wait", "abort"]
 
 
-class Refusal(RuntimeError):
+class EngineRefusal(RuntimeError):
     """A server has answered, but not as asked."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
@@ -27,7 +27,7 @@ class Refusal(RuntimeError):
         self.status = status
 
 
-class Server(abc.ABC):
+class EngineServer(abc.ABC):
     """One replica of an engine. Its calls run on the I/O thread. `NobodyListens` from any of them means it is dead."""
 
     name: str
@@ -66,7 +66,9 @@ class Server(abc.ABC):
     async def resume(self, workers: Sequence[WorkerStatus]) -> None: ...
 
 
-class HttpServer(Server):
+class HttpServer(EngineServer):
+    """An engine that is reached over HTTP."""
+
     def __init__(self, url: str, api_key: str | None) -> None:
         parts = urllib.parse.urlsplit(url) if isinstance(url, str) else None
         if parts is None or parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
@@ -106,7 +108,7 @@ class HttpServer(Server):
             raise kind(f"no answer to {name}: {reason}") from None
         if response.status_code != 200:
             status = response.status_code
-            raise Refusal(f"{name} has answered {status} {response.text[:2000]}", status)
+            raise EngineRefusal(f"{name} has answered {status} {response.text[:2000]}", status)
         return msgspec.json.decode(response.content)
 
 

@@ -27,17 +27,19 @@ aten = torch.ops.aten
 _ANSWERS = {aten._local_scalar_dense.default: 0, aten.equal.default: True, aten.allclose.default: True}
 
 
-class Form(NamedTuple):
+class TensorForm(NamedTuple):
+    """A tensor's shape, strides and dtype."""
+
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Form":
+    def of(cls, tensor: torch.Tensor) -> "TensorForm":
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
 
-class Region(NamedTuple):
+class ParameterRegion(NamedTuple):
     """A view of a parameter."""
 
     parameter: str
@@ -47,20 +49,20 @@ class Region(NamedTuple):
 
 
 @dataclass
-class Trace:
+class LoaderTrace:
     """What one run of a loader did. Parameters go by the engine's names, and tensors by the checkpoint's."""
 
-    forms: dict[str, Form] = field(default_factory=dict)
+    forms: dict[str, TensorForm] = field(default_factory=dict)
     """Of the parameters and buffers, as the loader sees them."""
     required: list[str] = field(default_factory=list)
     """The parameters that a checkpoint fills."""
     padded: set[str] = field(default_factory=set)
     """Those of them that are marked as larger than what it holds."""
-    copies: dict[str, list[tuple[Box, Region]]] = field(default_factory=lambda: defaultdict(list))
+    copies: dict[str, list[tuple[Box, ParameterRegion]]] = field(default_factory=lambda: defaultdict(list))
     """Boxes of each tensor that are copied as they are."""
     reads: dict[str, list[Box]] = field(default_factory=lambda: defaultdict(list))
     """Boxes of each tensor that are used in any other way."""
-    fills: list[tuple[Region, float]] = field(default_factory=list)
+    fills: list[tuple[ParameterRegion, float]] = field(default_factory=list)
     """Constants, such as the zeros in a padded vocabulary."""
     computed: Counter[str] = field(default_factory=Counter)
     """How many elements of each parameter are written in any other way."""
@@ -70,7 +72,7 @@ class Trace:
     """Tensors at which the loader stopped for want of data."""
 
 
-def trace(model: Model, tensors: Sequence[Listed]) -> Trace:
+def trace(model: Model, tensors: Sequence[Listed]) -> LoaderTrace:
     """Raises a LayoutError if the loader refuses a name or a shape."""
     with _restoring(model.module), torch.inference_mode(False), torch.no_grad(), model.tracing():
         tracer = _Tracer(model.module)
@@ -79,7 +81,7 @@ def trace(model: Model, tensors: Sequence[Listed]) -> Trace:
             for tensor in tensors:  # one by one, so that each stop costs only one tensor its plan
                 if tensor.name not in found.copies and tensor.name not in found.reads:
                     tracer.run([tensor])
-        found.forms = {name: Form.of(tensor) for name, tensor in loadable(model.module).items()}
+        found.forms = {name: TensorForm.of(tensor) for name, tensor in loadable(model.module).items()}
         for name, parameter in model.module.named_parameters():
             layer = model.module.get_submodule(name.rpartition(".")[0])
             # A quantised layer adds parameters of its own after loading, and those have no loader.
@@ -109,7 +111,7 @@ def _restoring(root: torch.nn.Module) -> Iterator[None]:
             table.clear()
             table.update(copy)
         for tensor, old in zip(tensors, data, strict=True):
-            if tensor.data_ptr() != old.data_ptr() or Form.of(tensor) != Form.of(old):
+            if tensor.data_ptr() != old.data_ptr() or TensorForm.of(tensor) != TensorForm.of(old):
                 tensor.data = old
 
 
@@ -122,7 +124,7 @@ class _Tracer(TorchDispatchMode):
 
     def __init__(self, module: Any) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.trace, self._module = Trace(), module
+        self.trace, self._module = LoaderTrace(), module
         self._sources: dict[StorageWeakRef, Listed] = {}
         self._temporaries: set[StorageWeakRef] = set()
         self._parameters: dict[StorageWeakRef, list[tuple[str, torch.Tensor]]] = defaultdict(list)
@@ -239,12 +241,12 @@ class _Tracer(TorchDispatchMode):
                 return name, parameter
         return None
 
-    def _region(self, view: torch.Tensor) -> Region | None:
+    def _region(self, view: torch.Tensor) -> ParameterRegion | None:
         if (owner := self._owner(view)) is None or owner[1].dtype != view.dtype:
             return None
         offset = int(view.storage_offset() - owner[1].storage_offset())
         fits = offset + span(view) <= span(owner[1])
-        return Region(owner[0], offset, tuple(view.shape), view.stride()) if fits else None
+        return ParameterRegion(owner[0], offset, tuple(view.shape), view.stride()) if fits else None
 
 
 def _tensors(tree: object) -> list[torch.Tensor]:

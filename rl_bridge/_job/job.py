@@ -59,6 +59,8 @@ class Member:
 
 @dataclass(frozen=True)
 class Change:
+    """A member has joined or gone, or a group has a new epoch."""
+
     kind: Literal["joined", "left", "dropped", "regrouped"]
     group: str | None
     member: Member | None
@@ -68,7 +70,7 @@ class Change:
     reason: str
 
 
-def describe(roster: Roster, member: records.Member) -> Member:
+def describe(roster: Roster, member: records.MemberRecord) -> Member:
     view, progress, head = roster.views.get(member.team), roster.progress.get(member.team), roster.head
     stamp = (head and head.stamp) if member.team == TRAINER else (progress and progress.applied)
     role: Role = "trainer" if member.team == TRAINER else "generator" if is_group(member.team) else "replica"
@@ -94,7 +96,7 @@ class _Watching(Session):
         self.watches: weakref.WeakSet[Changes] = weakref.WeakSet()
         self.on_change = self._compare
         self._timeout = timeout
-        self._known: dict[str, tuple[Member, records.Member]] = {}
+        self._known: dict[str, tuple[Member, records.MemberRecord]] = {}
         self._views: dict[str, View] = {}
         self._compared: int | None = None
         # A restarted coordinator is empty until the members come back, which says nothing about them.

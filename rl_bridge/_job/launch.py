@@ -22,7 +22,7 @@ _LAUNCHERS = (  # each one's variables for the rank, the world size, and the ran
 )
 
 
-class Place(TypedDict):
+class LaunchPlace(TypedDict):
     """Keyword arguments for a `Publisher` or a `Subscriber`."""
 
     url: str
@@ -35,7 +35,7 @@ class Place(TypedDict):
 @contextlib.contextmanager
 def launched(
     url: str | None = None, *, host: bool = False, token: str | bytes | None = None
-) -> Iterator[Place]:
+) -> Iterator[LaunchPlace]:
     """Read the rank and the world size from the environment. With `host`, rank 0 runs the coordinator.
 
     The URL is `url`, or RL_BRIDGE_URL, or a port of the launcher's first node that depends on the user and
@@ -53,7 +53,7 @@ def launched(
                 stack.enter_context(Coordinator(join(anywhere or name, port), token=token)._front.entered())
             if anywhere and loops_back and not os.environ.get("RL_BRIDGE_ADDRESS"):
                 address = join(anywhere, 0)
-        yield Place(url=url, rank=rank, world_size=world_size, token=token, address=address)
+        yield LaunchPlace(url=url, rank=rank, world_size=world_size, token=token, address=address)
 
 
 def default_url(token: str | bytes | None = None) -> str:

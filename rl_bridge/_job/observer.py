@@ -8,7 +8,7 @@ from typing import TypeVar
 import anyio
 import msgspec
 
-from resilience._membership import Member, Roster, Session, questions
+from resilience._membership import MemberRecord, Roster, Session, questions
 from resilience._membership.store import is_etcd
 from transport import PeerLost, ProtocolError, TransportError
 from transport._link import LEASE, check_seconds, job_token
@@ -44,7 +44,7 @@ class Observer(Session):
     def _late(self) -> str:
         return f"{self.url} does not answer" if self.store else unreachable(self)
 
-    async def ask(self, member: Member, topic: str, body: bytes = b"", *, work: float = 0.0) -> bytes:
+    async def ask(self, member: MemberRecord, topic: str, body: bytes = b"", *, work: float = 0.0) -> bytes:
         """Raises `TransportError`. The member has `work` more seconds to answer, as long as it is not silent."""
         limit, lease = self.timeout + work, min(max(self.timeout, 0.05), 3600.0)
         with anyio.move_on_after(limit):
@@ -52,7 +52,7 @@ class Observer(Session):
         raise PeerLost(f"it did not answer within {limit:g} s (frozen, cut off or overloaded)", silent=True)
 
     async def each(
-        self, members: Iterable[Member], work: Callable[[Member], Awaitable[T]]
+        self, members: Iterable[MemberRecord], work: Callable[[MemberRecord], Awaitable[T]]
     ) -> tuple[dict[str, T], dict[str, str]]:
         """What `work` returns for each member, and the error for each of the others, both by member id."""
         results: dict[str, T] = {}
@@ -110,9 +110,11 @@ def observing(url: str, token: str | bytes | None, timeout: float) -> Iterator[t
 
 @dataclass(frozen=True)
 class Survey:
+    """The members' answers to one question."""
+
     roster: Roster
     """As it was at the end: `members`, `views`, `departed`, `progress` and `head`."""
-    asked: dict[str, Member]
+    asked: dict[str, MemberRecord]
     """The members and inboxes that were live at the start, by id. Each is in `answers` or in `errors`."""
     answers: dict[str, bytes]
     errors: dict[str, str]
@@ -126,7 +128,7 @@ def survey(
     """Every live member's and inbox's answer to one question. Raises `TimeoutError` if the store cannot be reached."""
     with observing(url, token, timeout) as (engine, observer):
 
-        async def work() -> tuple[dict[str, Member], dict[str, bytes], dict[str, str]]:
+        async def work() -> tuple[dict[str, MemberRecord], dict[str, bytes], dict[str, str]]:
             await observer.refresh()
             asked = observer.roster.members | {inbox.id: inbox for inbox in inboxes(observer.roster)}
             return asked, *await observer.each(asked.values(), lambda m: observer.ask(m, topic, body))

@@ -5,10 +5,10 @@ from .checksums import (
     HOLDINGS,
     LAYOUT,
     MOVED_ON,
+    CheckedPart,
     Checksums,
     Held,
     Holdings,
-    Part,
     Question,
     Readable,
     Unreadable,
@@ -16,7 +16,7 @@ from .checksums import (
 )
 from .counters import Counters, OperationStatistics, PeerStatistics, Statistics, lag, statistics
 from .front import Front, drive, label, seconds, whole_number
-from .reporting import RECENT, STATUS, Departure, Report
+from .reporting import RECENT, STATUS, Departure, MemberReport
 from .role import Joining, Role, entered, passed_on
 from .sample import Elements, Sample, changed
 
@@ -27,6 +27,7 @@ __all__ = [
     "MOVED_ON",
     "RECENT",
     "STATUS",
+    "CheckedPart",
     "Checksums",
     "Counters",
     "Departure",
@@ -35,12 +36,11 @@ __all__ = [
     "Held",
     "Holdings",
     "Joining",
+    "MemberReport",
     "OperationStatistics",
-    "Part",
     "PeerStatistics",
     "Question",
     "Readable",
-    "Report",
     "Role",
     "Sample",
     "Statistics",

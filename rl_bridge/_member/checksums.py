@@ -28,6 +28,8 @@ _CHECKED_TOGETHER = 256  # parts, since live weights are checked a few MiB at a 
 
 
 class Held(msgspec.Struct, frozen=True):
+    """One version that a member holds."""
+
     stamp: Stamp
     digest: bytes
     term: int = 0
@@ -35,11 +37,13 @@ class Held(msgspec.Struct, frozen=True):
 
 
 class Holdings(msgspec.Struct):
+    """All the versions that a member holds."""
+
     versions: list[Held]
     why_none: str = ""
 
 
-class Part(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class CheckedPart(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """A box within the box number `shard` of a tensor."""
 
     name: str
@@ -49,11 +53,15 @@ class Part(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Question(msgspec.Struct):
+    """Asks for the checksums of parts of one version."""
+
     held: Held
-    parts: list[Part]
+    parts: list[CheckedPart]
 
 
 class Checksums(msgspec.Struct):
+    """A member's answer to a `Question`."""
+
     values: list[int]  # of the first parts
     stopped: str | None = None  # why there are no more
 
@@ -70,10 +78,14 @@ class Readable:
     """The memory that holds one version."""
 
     stock: Callable[[], ShardBuffer]
-    check: Callable[[list[Part]], None]  # after a read: raises `Unreadable` unless that was the version
+    check: Callable[
+        [list[CheckedPart]], None
+    ]  # after a read: raises `Unreadable` unless that was the version
 
 
 class Hasher:
+    """Answers the questions of `rl-bridge verify` for one member."""
+
     def __init__(self, role: "Role") -> None:
         self._role = role
         role.membership.topics |= {HOLDINGS: self._holdings, LAYOUT: self._layout, CHECKSUMS: self._checksums}
@@ -102,7 +114,7 @@ class Hasher:
         return msgspec.msgpack.encode(answer)
 
 
-def _read(memory: Readable, parts: list[Part], values: list[int], cancelled: threading.Event) -> None:
+def _read(memory: Readable, parts: list[CheckedPart], values: list[int], cancelled: threading.Event) -> None:
     stock, taken = memory.stock(), []
     for part in parts:
         if cancelled.is_set():

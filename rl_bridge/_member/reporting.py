@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from resilience._membership import LEFT, Member
+from resilience._membership import LEFT, MemberRecord
 
 from .counters import Statistics, statistics
 
@@ -19,11 +19,15 @@ RECENT = 20  # drops
 
 
 class Departure(msgspec.Struct):
-    member: Member
+    """A member that has gone."""
+
+    member: MemberRecord
     seconds_ago: float | None
 
 
-class Report(msgspec.Struct):
+class MemberReport(msgspec.Struct):
+    """A member's answer to `rl-bridge status`."""
+
     statistics: Statistics
     trouble: str | None
     departures: list[Departure]
@@ -34,7 +38,7 @@ class Reporter:
 
     def __init__(self, role: "Role") -> None:
         self._role = role
-        self._gone: dict[str, tuple[Member, float]] = {}
+        self._gone: dict[str, tuple[MemberRecord, float]] = {}
         self._seen = -1
         role.membership.topics[STATUS] = self._report
 
@@ -58,4 +62,4 @@ class Reporter:
             statistics(role), lags={}, operations=()
         )  # the roster has every group's lag
         departures = [Departure(member, now - since) for member, since in self._gone.values()]
-        return msgspec.msgpack.encode(Report(counters, role.trouble, departures))
+        return msgspec.msgpack.encode(MemberReport(counters, role.trouble, departures))

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import anyio
 
 from resilience._agreement import Failure
-from resilience._layout import Layout
-from resilience._membership import Member, Membership, farewell, is_group
+from resilience._layout import ShardLayout
+from resilience._membership import MemberRecord, Membership, farewell, is_group
 from resilience._transfer import Lendable, Read, Serving
 from transport import Closed
 from transport._link import Settings
@@ -54,7 +54,9 @@ class Joining:
 
 
 class Role(abc.ABC):
-    def __init__(self, joining: Joining, me: Member) -> None:
+    """A publisher or a subscriber, as it runs on the I/O thread."""
+
+    def __init__(self, joining: Joining, me: MemberRecord) -> None:
         self.joining, self.settings = joining, joining.settings
         self.membership = Membership(
             joining.url, self.settings.token, self.settings.lease, me, joining.address
@@ -122,7 +124,7 @@ class Role(abc.ABC):
     async def stop(self) -> None: ...
 
     @abc.abstractmethod
-    def layout(self, digest: bytes) -> Layout | None: ...
+    def layout(self, digest: bytes) -> ShardLayout | None: ...
 
     @abc.abstractmethod
     def find(self, read: Read) -> Lendable | Failure: ...

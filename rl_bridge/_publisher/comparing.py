@@ -12,7 +12,7 @@ import msgspec
 import xxhash
 
 from resilience._agreement import Published
-from resilience._layout import Layout, Replicated, compared, merge, replicated
+from resilience._layout import Replicated, ShardLayout, compared, merge, replicated
 from resilience._membership import Membership, View, questions
 from transport import PeerLost, TransportError
 from transport._runtime import Tasks, fault_point, in_thread, together
@@ -32,7 +32,7 @@ class _Plan:
 
     id: bytes
     digests: dict[str, bytes]
-    manifest: Layout
+    manifest: ShardLayout
     groups: list[Replicated]
     shares: dict[str, list[int]]  # the numbers of each member's groups
 
@@ -45,7 +45,7 @@ class Comparer:
     ) -> None:
         self.manifests: dict[int, bytes] = {}  # their digests, for the versions that have been compared
         self._membership, self._view, self._tasks, self._on_change = membership, view, tasks, on_change
-        self._layouts: dict[bytes, Layout] = {}
+        self._layouts: dict[bytes, ShardLayout] = {}
         self._plan: _Plan | None = None
         self._passed = False  # whether its last comparison in full found all equal
         self._given = b""  # the manifest that every rank has
@@ -116,7 +116,7 @@ class Comparer:
         self._passed = manifest.notes.disputes == plan.manifest.notes.disputes and None not in sums.values()
         return manifest.digest
 
-    async def _describe(self, digests: dict[str, bytes]) -> dict[str, Layout]:
+    async def _describe(self, digests: dict[str, bytes]) -> dict[str, ShardLayout]:
         known = {digest: self._layouts[digest] for digest in digests.values() if digest in self._layouts}
         holders = {digest: member for member, digest in digests.items() if digest not in known}
         encoded = await self._each({member: digest for digest, member in holders.items()}, LAYOUT)
@@ -156,13 +156,13 @@ class Comparer:
         return answers
 
 
-def _decoded(encoded: bytes) -> Layout:
-    layout = Layout.decode(encoded)
+def _decoded(encoded: bytes) -> ShardLayout:
+    layout = ShardLayout.decode(encoded)
     _ = layout.digest  # worked out here, on a worker
     return layout
 
 
-def _plan(manifest: Layout, ranks: Mapping[str, Layout]) -> _Plan:
+def _plan(manifest: ShardLayout, ranks: Mapping[str, ShardLayout]) -> _Plan:
     digests, groups = {member: layout.digest for member, layout in ranks.items()}, replicated(manifest, ranks)
     shares: dict[str, list[int]] = {member: [] for member in ranks}
     for number, group in enumerate(groups):
@@ -174,10 +174,10 @@ def _plan(manifest: Layout, ranks: Mapping[str, Layout]) -> _Plan:
 
 def _judged(
     plan: _Plan,
-    ranks: Mapping[str, Layout],
+    ranks: Mapping[str, ShardLayout],
     sums: Mapping[str, list[list[int]] | None],
     label: Callable[[str], str],
-) -> Layout:
+) -> ShardLayout:
     by_group: list[dict[str, list[int]]] = [{} for _ in plan.groups]
     for member, numbers in plan.shares.items():
         for number, values in zip(numbers, sums.get(member) or (), strict=False):

@@ -9,7 +9,7 @@ import torch
 
 from resilience import LayoutError
 from resilience._layout import is_quantised_float
-from resilience._membership import TRAINER, Member, MemberEvent, new_id
+from resilience._membership import TRAINER, MemberEvent, MemberRecord, new_id
 from resilience._transfer import Frozen, Live, Narrowing, ShardBuffer
 from transport._link import LEASE
 from transport._runtime import in_thread, within
@@ -20,7 +20,7 @@ from .._weights import Weights
 from .publishing import Policy
 from .snapshotter import Snapshotter
 from .tracking import Ticket
-from .transforms import Pipeline, Trading
+from .transforms import ExchangingPublisher, Pipeline
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Report:
 class Update:
     """A published version."""
 
-    def __init__(self, front: Front[Trading], ticket: Ticket) -> None:
+    def __init__(self, front: Front[ExchangingPublisher], ticket: Ticket) -> None:
         self._front, self._core, self._ticket = front, front.core, ticket
 
     @property
@@ -119,9 +119,9 @@ class Publisher:
         self._snapshotter = Snapshotter(self._pipeline, self._device, snapshot=snapshot, pure=pure)
         policy = Policy(max_snapshots, apply_timeout, min_rate, delta)
 
-        def make() -> Trading:
-            me = Member(new_id(), TRAINER, self._rank, self._world_size, domain=domain)
-            return Trading(joining, me, policy)
+        def make() -> ExchangingPublisher:
+            me = MemberRecord(new_id(), TRAINER, self._rank, self._world_size, domain=domain)
+            return ExchangingPublisher(joining, me, policy)
 
         self._front = Front("publisher", make)
         self._front.attendance = joining.settings.attendance
@@ -155,7 +155,12 @@ class Publisher:
             return await self._publish(core, weights, version, timeout, event)
 
     async def _publish(
-        self, core: Trading, weights: Weights, version: int, timeout: float | None, event: MemberEvent
+        self,
+        core: ExchangingPublisher,
+        weights: Weights,
+        version: int,
+        timeout: float | None,
+        event: MemberEvent,
     ) -> Update:
         prepared, ready, place = self._snapshotter.prepare(weights)
         event.tensors, computation = len(prepared.layout.entries), prepared.computation

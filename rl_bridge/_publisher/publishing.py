@@ -12,8 +12,8 @@ import anyio
 import anyio.lowlevel
 
 from resilience._agreement import Counter, Failure, Fault, Published, Retention, Tally, replaces
-from resilience._layout import Layout
-from resilience._membership import TRAINER, Member, Stamp, Team, View, transactions
+from resilience._layout import ShardLayout
+from resilience._membership import TRAINER, MemberRecord, Stamp, Team, View, transactions
 from resilience._membership.store import Txn
 from resilience._transfer import CHANGED, DeltaPolicy, Frozen, Lendable, Live, Read, ShardBuffer
 from transport._runtime import Lock, Tasks, within
@@ -21,7 +21,7 @@ from transport._runtime import Lock, Tasks, within
 from .._member import Counters, Held, Joining, Readable, Role
 from .comparing import Comparer
 from .readable import readable
-from .replicas import Replicas
+from .replicas import ReplicatedParts
 from .snapshots import Snapshot, Snapshots
 from .tracking import Ticket, Tracking
 
@@ -31,6 +31,8 @@ _NEWS = 0.25  # seconds in which a leaving rank expects to hear that all have pu
 
 @dataclass(frozen=True)
 class Policy:
+    """A publisher's limits, and its choice of deltas."""
+
     max_snapshots: int
     apply_timeout: float | None
     min_rate: float | None
@@ -40,7 +42,7 @@ class Policy:
 class Publishing(Role):
     """A trainer rank's side on the I/O thread: its place in the trainer, its snapshots and their readers."""
 
-    def __init__(self, joining: Joining, me: Member, policy: Policy) -> None:
+    def __init__(self, joining: Joining, me: MemberRecord, policy: Policy) -> None:
         super().__init__(joining, me)
         self.snapshots = Snapshots(policy.max_snapshots)
         self.tracking = Tracking(self.membership, policy.apply_timeout)
@@ -49,7 +51,7 @@ class Publishing(Role):
         self.membership.duty = self._announce
         self._team = Team(self.membership, Published, Tally, self.react)
         self.retention = Retention()
-        self._replicas = Replicas(self.membership, self.snapshots)
+        self._replicas = ReplicatedParts(self.membership, self.snapshots)
         self._counter: Counter | None = None  # these two on the first rank only
         self._comparer: Comparer | None = None
         self._misses = 0
@@ -273,7 +275,7 @@ class Publishing(Role):
         await super().aclose(cause)
         self.snapshots.all, self.retention.complete = [], None
 
-    def layout(self, digest: bytes) -> Layout | None:
+    def layout(self, digest: bytes) -> ShardLayout | None:
         own = (s.holding.layout for s in self.snapshots.all if s.holding.layout.digest == digest)
         return next(own, self._replicas.manifests.get(digest))
 

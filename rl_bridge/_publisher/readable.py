@@ -2,7 +2,7 @@
 
 from resilience._transfer import Live
 
-from .._member import MOVED_ON, Held, Part, Readable, Unreadable
+from .._member import MOVED_ON, CheckedPart, Held, Readable, Unreadable
 from .snapshots import Snapshot, Snapshots
 
 
@@ -17,7 +17,7 @@ def readable(snapshots: Snapshots) -> dict[Held, Readable]:
 def _published(snapshots: Snapshots, snapshot: Snapshot) -> Readable:
     holding = snapshot.holding
 
-    def check(parts: list[Part]) -> None:
+    def check(parts: list[CheckedPart]) -> None:
         if snapshot not in snapshots.all:  # it is taken out before its memory is used again
             raise Unreadable(MOVED_ON)
         if isinstance(holding, Live) and not holding.unchanged((part.name, part.box) for part in parts):

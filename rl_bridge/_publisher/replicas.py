@@ -5,7 +5,7 @@ import weakref
 import msgspec
 import torch
 
-from resilience._layout import Layout, Piece, Regions
+from resilience._layout import Piece, Regions, ShardLayout
 from resilience._membership import Membership
 from resilience._transfer import Live, ShardBuffer
 from transport._runtime import DTYPES, fault_point, in_thread, msgpack
@@ -29,11 +29,11 @@ class Comparison(msgspec.Struct):
 _comparisons = msgspec.msgpack.Decoder(Comparison)
 
 
-class Replicas:
+class ReplicatedParts:
     """The parts of this rank's snapshots that other ranks hold too."""
 
     def __init__(self, membership: Membership, snapshots: Snapshots) -> None:
-        self.manifests: dict[bytes, Layout] = {}
+        self.manifests: dict[bytes, ShardLayout] = {}
         self._snapshots = snapshots
         self._asked: tuple[Comparison, bytes] | None = None  # with the digest of the layout that it is for
         self._samples: weakref.WeakKeyDictionary[ShardBuffer, list[Sample]] = weakref.WeakKeyDictionary()
@@ -64,8 +64,8 @@ class Replicas:
         return msgspec.msgpack.encode(sums if snapshot in self._snapshots.all else None)
 
     async def keep(self, body: bytes) -> bytes:
-        def decode() -> tuple[bytes, Layout]:
-            manifest = Layout.decode(body)
+        def decode() -> tuple[bytes, ShardLayout]:
+            manifest = ShardLayout.decode(body)
             return manifest.digest, manifest
 
         digest, manifest = await in_thread(decode)

@@ -32,6 +32,8 @@ class Snapshot:
 
 
 class Snapshots:
+    """The versions that a trainer rank keeps."""
+
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.all: list[Snapshot] = []  # oldest first

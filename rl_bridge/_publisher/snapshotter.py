@@ -2,7 +2,7 @@
 
 import torch
 
-from resilience._layout import Layout
+from resilience._layout import ShardLayout
 from resilience._transfer import (
     Frozen,
     InPlace,
@@ -30,7 +30,7 @@ class Snapshotter:
         """`pure` says that the pipeline calls no function of the caller's, so equal weights give equal results."""
         self._pipeline, self._device, self._snapshot, self._pure = pipeline, device, snapshot, pure
         self._recall: Recall | None = None
-        self._checked: Layout | None = None
+        self._checked: ShardLayout | None = None
         self._in_place = InPlace()
         self._places: dict[tuple[torch.device, int], MemoryPlace] = {}
 

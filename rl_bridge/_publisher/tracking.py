@@ -18,6 +18,8 @@ _WATCHED = (
 
 @dataclass(eq=False)
 class Ticket:
+    """One call of `publish`, and what has become of its version."""
+
     delivery: Delivery
     sent: Meter = field(default_factory=Meter)
     term: int | None = None
@@ -33,6 +35,8 @@ class Ticket:
 
 
 class Tracking:
+    """Follows published versions until every group has applied them or is dropped."""
+
     def __init__(self, membership: Membership, apply_timeout: float | None) -> None:
         self.groups = Groups()
         self.last: Ticket | None = None

@@ -8,14 +8,14 @@ from dataclasses import replace
 import anyio
 
 from resilience._agreement import Offer
-from resilience._layout import Layout
+from resilience._layout import ShardLayout
 from resilience._membership import Holding, Stamp
-from resilience._transfer import Fetched, Fetcher, Landing, Live, Refused, Request, ShardBuffer, Target
+from resilience._transfer import Fetched, Fetcher, FetchRequest, Landing, Live, Refused, ShardBuffer, Target
 from transport import PeerLost
 from transport._runtime import fault_point, in_thread
 
 from .._member import Elements, Sample, changed
-from .state import COPYING, TRANSITIONS, WITH_VERSION, Event, State
+from .state import COPYING, TRANSITIONS, WITH_VERSION, ApplyEvent, ApplyState
 
 _LOOK_EVERY = 0.05  # seconds, or longer if that would take more than 1% of the time
 _DISCARDED = 2 / 3  # of a sample's elements
@@ -25,10 +25,10 @@ class Applying:
     """A generator rank's weights, the version in them, and the apply that is under way."""
 
     def __init__(self, *, lends: bool) -> None:
-        self.state = State.EMPTY
+        self.state = ApplyState.EMPTY
         self.target: Target | None = None  # the last one that was written whole
         self.written: Offer | None = None  # what it was written with
-        self.manifest: Layout | None = None  # of that version
+        self.manifest: ShardLayout | None = None  # of that version
         self.live: Live | None = None
         self._lends = lends
         self._sample: tuple[ShardBuffer, Sample] | None = None
@@ -45,7 +45,7 @@ class Applying:
     def copying(self) -> bool:
         return self.state in COPYING
 
-    def note(self, event: Event) -> None:
+    def note(self, event: ApplyEvent) -> None:
         with self._lock:
             self.state = TRANSITIONS[self.state][event]
             if self.state not in WITH_VERSION and (live := self.live):
@@ -62,14 +62,19 @@ class Applying:
         return self.live if self.stamp == stamp else None
 
     async def write(
-        self, offer: Offer, fetcher: Fetcher, request: Request, fetched: Fetched, prepare: Callable[[], None]
+        self,
+        offer: Offer,
+        fetcher: Fetcher,
+        request: FetchRequest,
+        fetched: Fetched,
+        prepare: Callable[[], None],
     ) -> Live:
         """Copy a fetched version into the weights, after `prepare`. A cancellation waits for it."""
         target, streamed = request.target, fetched.reserved
 
         def put(*landings: Landing) -> None:
             copies = [landing.copies(target) for landing in landings]
-            self.note(Event.WRITE)
+            self.note(ApplyEvent.WRITE)
             for batch in copies:
                 batch.run()
 
@@ -79,9 +84,9 @@ class Applying:
             fault_point("apply.written")
             self.take_sample(target)
 
-        if self.state is State.WRITTEN or self.copying:
+        if self.state is ApplyState.WRITTEN or self.copying:
             raise RuntimeError("another apply is under way on this subscriber; call them one at a time")
-        self.note(Event.BEGIN)
+        self.note(ApplyEvent.BEGIN)
         try:
             if streamed:
                 await in_thread(prepare)
@@ -89,14 +94,14 @@ class Applying:
                     fetched = await fetcher.fetch(replace(request, strict=False, reserve=False, writer=put))
             await in_thread(write)
         except BaseException as error:
-            self.note(Event.FAIL)
+            self.note(ApplyEvent.FAIL)
             if not isinstance(error, Refused):
                 raise
             state = "are as they were" if self.stamp else "are unusable until the next sync"
             raise PeerLost(f"the version could not be read, and the weights {state}: {error}") from None
         self.target, self.written, self.live = target, offer, Live(target.stock)
         self.manifest, self.live.valid = fetched.manifest, self._lends and not streamed
-        self.note(Event.FINISH)
+        self.note(ApplyEvent.FINISH)
         return self.live
 
     def take_sample(self, target: Target) -> None:
@@ -109,7 +114,11 @@ class Applying:
 
     async def look_discarded(self) -> bool:
         """For `poll`, which is called for every token, and so lets a changed buffer or two pass."""
-        if self.state is not State.HELD or not (target := self.target) or time.monotonic() < self._next_look:
+        if (
+            self.state is not ApplyState.HELD
+            or not (target := self.target)
+            or time.monotonic() < self._next_look
+        ):
             return False
         written = self.written
 
@@ -119,7 +128,9 @@ class Applying:
             self._next_look = time.monotonic() + max(_LOOK_EVERY, 100 * (time.thread_time() - began))
             return share or 0.0
 
-        return await in_thread(look) > _DISCARDED and self.state is State.HELD and self.written is written
+        return (
+            await in_thread(look) > _DISCARDED and self.state is ApplyState.HELD and self.written is written
+        )
 
     def close(self) -> None:
         """Let go of the caller's weights."""

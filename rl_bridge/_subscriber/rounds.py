@@ -9,7 +9,7 @@ import anyio
 from resilience import LayoutError, RunFinished
 from resilience._agreement import Failure, Fault, Order, Phase
 from resilience._membership import MemberEvent, Membership
-from resilience._transfer import Fetched, Fetcher, Live, Refused, Request
+from resilience._transfer import Fetched, Fetcher, FetchRequest, Live, Refused
 from transport import BackendUnavailable
 from transport._runtime import Lock, Tasks
 from transport._runtime.recorder import CANCELLED, FAILED
@@ -32,13 +32,15 @@ class Round:
     """From its fetch until its staging is free again."""
 
     key: tuple[str, int]  # the view, and the round's number in it
-    request: Request | None = None
+    request: FetchRequest | None = None
     fetched: Fetched = field(default_factory=Fetched)
     error: Exception | None = None  # why the fetch has failed on this rank
     live: Live | None = None  # set once it is written
 
 
 class Rounds:
+    """Runs the fetch that the group's leader has ordered."""
+
     def __init__(
         self,
         membership: Membership,
@@ -113,7 +115,7 @@ class Rounds:
             target = await self._shaping.target()
             event.tensors = len(target.layout.entries)
             own, place = self._applying.holder_of(order.stamp), self._shaping.place(target)
-            round.request = Request(
+            round.request = FetchRequest(
                 target,
                 place,
                 order.holdings,

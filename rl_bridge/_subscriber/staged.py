@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from resilience._agreement import Offer
-from resilience._layout import Layout
+from resilience._layout import ShardLayout
 from resilience._transfer import Shards, Target, glance
 from transport._runtime import Ready, in_thread
 
@@ -30,7 +30,7 @@ class Destination:
         self.target = target  # the weights as they were given, or as they were last applied
         self.in_hook: int | None = None  # the thread or task that runs on_apply
 
-    def preparation(self, target: Target, manifest: Layout | None) -> Callable[[], None]:
+    def preparation(self, target: Target, manifest: ShardLayout | None) -> Callable[[], None]:
         """Look up the weights as they are now. The result runs on a worker, before they are touched."""
         if manifest and manifest.notes.adapter:
             check_adapter(target.weights, self.rename, target.layout, manifest)

@@ -3,7 +3,9 @@
 import enum
 
 
-class State(enum.Enum):
+class ApplyState(enum.Enum):
+    """What a subscriber's weights hold."""
+
     EMPTY = "hold no version"
     HELD = "hold a version"
     PREPARING = "hold a version, and an apply has begun but written nothing"
@@ -12,7 +14,9 @@ class State(enum.Enum):
     WRITTEN = "hold a new version, and on_apply has yet to return"
 
 
-class Event(enum.Enum):
+class ApplyEvent(enum.Enum):
+    """What can change an `ApplyState`."""
+
     BEGIN = enum.auto()
     WRITE = enum.auto()
     FINISH = enum.auto()  # the last write has landed
@@ -21,37 +25,37 @@ class Event(enum.Enum):
     INVALIDATE = enum.auto()
 
 
-TRANSITIONS: dict[State, dict[Event, State]] = {
-    State.EMPTY: {
-        Event.BEGIN: State.WRITING,
-        Event.INVALIDATE: State.EMPTY,
+TRANSITIONS: dict[ApplyState, dict[ApplyEvent, ApplyState]] = {
+    ApplyState.EMPTY: {
+        ApplyEvent.BEGIN: ApplyState.WRITING,
+        ApplyEvent.INVALIDATE: ApplyState.EMPTY,
     },
-    State.HELD: {
-        Event.BEGIN: State.PREPARING,
-        Event.INVALIDATE: State.EMPTY,
+    ApplyState.HELD: {
+        ApplyEvent.BEGIN: ApplyState.PREPARING,
+        ApplyEvent.INVALIDATE: ApplyState.EMPTY,
     },
-    State.PREPARING: {
-        Event.WRITE: State.WRITING,
-        Event.FAIL: State.HELD,
-        Event.INVALIDATE: State.WRITING,
+    ApplyState.PREPARING: {
+        ApplyEvent.WRITE: ApplyState.WRITING,
+        ApplyEvent.FAIL: ApplyState.HELD,
+        ApplyEvent.INVALIDATE: ApplyState.WRITING,
     },
-    State.WRITING: {
-        Event.WRITE: State.WRITING,
-        Event.FINISH: State.WRITTEN,
-        Event.FAIL: State.EMPTY,
-        Event.INVALIDATE: State.SPOILT,
+    ApplyState.WRITING: {
+        ApplyEvent.WRITE: ApplyState.WRITING,
+        ApplyEvent.FINISH: ApplyState.WRITTEN,
+        ApplyEvent.FAIL: ApplyState.EMPTY,
+        ApplyEvent.INVALIDATE: ApplyState.SPOILT,
     },
-    State.SPOILT: {
-        Event.WRITE: State.SPOILT,
-        Event.FINISH: State.EMPTY,
-        Event.FAIL: State.EMPTY,
-        Event.INVALIDATE: State.SPOILT,
+    ApplyState.SPOILT: {
+        ApplyEvent.WRITE: ApplyState.SPOILT,
+        ApplyEvent.FINISH: ApplyState.EMPTY,
+        ApplyEvent.FAIL: ApplyState.EMPTY,
+        ApplyEvent.INVALIDATE: ApplyState.SPOILT,
     },
-    State.WRITTEN: {
-        Event.CONFIRM: State.HELD,
-        Event.FAIL: State.EMPTY,
-        Event.INVALIDATE: State.EMPTY,
+    ApplyState.WRITTEN: {
+        ApplyEvent.CONFIRM: ApplyState.HELD,
+        ApplyEvent.FAIL: ApplyState.EMPTY,
+        ApplyEvent.INVALIDATE: ApplyState.EMPTY,
     },
 }
-WITH_VERSION = {State.HELD, State.PREPARING, State.WRITTEN}
-COPYING = {State.PREPARING, State.WRITING, State.SPOILT}
+WITH_VERSION = {ApplyState.HELD, ApplyState.PREPARING, ApplyState.WRITTEN}
+COPYING = {ApplyState.PREPARING, ApplyState.WRITING, ApplyState.SPOILT}

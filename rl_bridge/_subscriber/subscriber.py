@@ -9,7 +9,7 @@ import torch
 
 from resilience import GroupChanged, LayoutError, RunFinished
 from resilience._agreement import Offer
-from resilience._membership import Member, new_id
+from resilience._membership import MemberRecord, new_id
 from resilience._transfer import Target
 from transport._link import LEASE, Settings
 from transport._runtime import fault_point, within
@@ -21,7 +21,7 @@ from .._weights import Rename, Weights, renamer, repeatable, resolve
 from .elastic import GroupView
 from .elastic_weights import Shape
 from .staged import Destination, Staged
-from .state import Event
+from .state import ApplyEvent
 from .subscribing import Subscribing
 
 S = TypeVar("S")
@@ -92,7 +92,7 @@ class Subscriber:
         team, declared = self._group, self._declared
 
         def make() -> Subscribing:  # no `self` in here: that cycle would keep the weights alive
-            me = Member(new_id(), team, *declared, domain=domain, min_world_size=floor)
+            me = MemberRecord(new_id(), team, *declared, domain=domain, min_world_size=floor)
             return Subscribing(joining, me, shape, serve=serve, staging=staging)
 
         self._front = Front("subscriber", make)
@@ -181,7 +181,7 @@ class Subscriber:
     def invalidate(self) -> None:
         """Say that the weights were discarded or overwritten, so that the next sync writes them again."""
         if core := self._front.last:
-            core.applying.note(Event.INVALIDATE)
+            core.applying.note(ApplyEvent.INVALIDATE)
             self._front.soon(core.invalidated)
 
     def statistics(self) -> Statistics:

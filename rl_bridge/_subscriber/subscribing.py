@@ -20,10 +20,10 @@ from resilience._agreement import (
     handed_over,
     must_hand_over,
 )
-from resilience._layout import Layout
-from resilience._membership import Member, Stamp, Team, View, transactions
+from resilience._layout import ShardLayout
+from resilience._membership import MemberRecord, Stamp, Team, View, transactions
 from resilience._membership.store import Txn
-from resilience._transfer import CHANGED, Fetched, Fetcher, Lendable, Read, Request, Target
+from resilience._transfer import CHANGED, Fetched, Fetcher, FetchRequest, Lendable, Read, Target
 from transport import PeerLost
 
 from .._member import Counters, Held, Joining, PeerStatistics, Readable, Role
@@ -31,7 +31,7 @@ from .applying import Applying
 from .elastic_weights import Shape, Shaping
 from .readable import Keeper, readable
 from .rounds import Round, Rounds
-from .state import Event, State
+from .state import ApplyEvent, ApplyState
 from .unsettled import Unsettled
 
 log = logging.getLogger("rl_bridge")
@@ -40,7 +40,9 @@ log = logging.getLogger("rl_bridge")
 class Subscribing(Role):
     """A generator rank's side on the I/O thread: its place in the group, its rounds and its weights."""
 
-    def __init__(self, joining: Joining, me: Member, shape: Shape, *, serve: bool, staging: bool) -> None:
+    def __init__(
+        self, joining: Joining, me: MemberRecord, shape: Shape, *, serve: bool, staging: bool
+    ) -> None:
         super().__init__(joining, me)
         membership = self.membership
         self._serve, self._rename = serve, shape.rename
@@ -150,7 +152,7 @@ class Subscribing(Role):
         # Without `serve`, the weights may be unmapped.
         if self._serve and self._follower.has(self.applying.stamp) and await self.applying.look_discarded():
             log.warning("the weights have been overwritten outside on_apply, so they are fetched again")
-            self.applying.note(Event.INVALIDATE)
+            self.applying.note(ApplyEvent.INVALIDATE)
             self.invalidated()
         while self._follower.held_up:
             if self._team.cut_off:
@@ -268,11 +270,11 @@ class Subscribing(Role):
         if not (target and stamp and self._follower.has(stamp)):
             raise RuntimeError(f"the weights no longer hold version {stamp and stamp.version}; fetch again")
         log.warning("the weights no longer hold version %d, so it is fetched again", stamp.version)
-        self.applying.note(Event.INVALIDATE)
+        self.applying.note(ApplyEvent.INVALIDATE)
         self._follower.discarded(False)
         self.react()
         holdings = [h for h in catalog(self.membership.roster, ()).versions.get(stamp, ()) if h.member != me]
-        request = Request(target, self._shaping.place(target), holdings, strict=False, own=None)
+        request = FetchRequest(target, self._shaping.place(target), holdings, strict=False, own=None)
         fetcher = Fetcher(self.membership, self.settings, serve=False)  # the other may hold the next version
         fetcher.received = self.fetcher.received
         try:
@@ -289,15 +291,15 @@ class Subscribing(Role):
     def conclude(self, offer: Offer, error: BaseException | None) -> None:
         """Tell the group how an apply has ended, its hook included."""
         applying, follower = self.applying, self._follower
-        if applying.written is offer and applying.state is State.WRITTEN:
-            applying.note(Event.FAIL if error else Event.CONFIRM)
+        if applying.written is offer and applying.state is ApplyState.WRITTEN:
+            applying.note(ApplyEvent.FAIL if error else ApplyEvent.CONFIRM)
         if follower.open(offer):
             self._concluded = offer
         if error is None:
             follower.settle(offer, Outcome.APPLIED, holding=applying.holding(self._rank.me.id))
         elif follower.open(offer):
             if applying.stamp in (None, offer.stamp):
-                applying.note(Event.INVALIDATE)
+                applying.note(ApplyEvent.INVALIDATE)
                 follower.writing()
             follower.settle(offer, Outcome.FAILED, repr(error)[:2000])
             self.trouble = f"applying has failed: {error!r}"
@@ -307,7 +309,7 @@ class Subscribing(Role):
 
     # Serving, and leaving
 
-    def layout(self, digest: bytes) -> Layout | None:
+    def layout(self, digest: bytes) -> ShardLayout | None:
         target, manifest = self.applying.target, self.applying.manifest
         layouts = (target and target.layout, manifest)
         return next((layout for layout in layouts if layout and layout.digest == digest), None)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from resilience import Box, LayoutError
-from resilience._layout import Layout, Notes, Probe, Shard
+from resilience._layout import Notes, Probe, Shard, ShardLayout
 from transport._runtime import DTYPE_NAMES, DTYPES, bits
 
 from . import peft
@@ -29,7 +29,9 @@ def adapter_notes(weights: Weights, rename: Renamer | None) -> Notes:
     return Notes(adapter=tuple(settings.items()), base=_probes(base))
 
 
-def check_adapter(weights: Weights, rename: Renamer | None, wanted: Layout, manifest: Layout) -> None:
+def check_adapter(
+    weights: Weights, rename: Renamer | None, wanted: ShardLayout, manifest: ShardLayout
+) -> None:
     """Raise if the published adapter would compute something else in this PEFT model."""
     settings, base = _described(weights, rename)
     if not settings:

@@ -11,6 +11,8 @@ import torch
 
 
 class Gathered(NamedTuple):
+    """An FSDP2 parameter that is unsharded at present."""
+
     sharded: torch.Tensor
     group: Any  # the FSDPParamGroup that owns both
 

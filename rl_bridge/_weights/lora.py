@@ -10,12 +10,14 @@ from resilience._layout import Shard, whole, without
 from .conversions import Conversion, full_shape
 from .flat import Flat
 from .fsdp import gathered_parameters
-from .peft import Update
+from .peft import LoraUpdate
 from .resolving import shards_of
 from .views import Slice, Views
 
 
 class Factor(NamedTuple):
+    """This rank's shards of a LoRA matrix."""
+
     key: str  # the same on every rank
     shards: list[Shard]
     split: bool  # over several ranks, so another may need what this one has
@@ -23,6 +25,8 @@ class Factor(NamedTuple):
 
 
 class Lora(NamedTuple):
+    """One adapter's update to one weight."""
+
     b: Factor
     a: Factor
     scale: float
@@ -39,7 +43,7 @@ class _Target(NamedTuple):
 
 
 def loras(
-    updates: Sequence[Update], base: dict[str, Any], tensors: dict[str, Any], conversion: Conversion
+    updates: Sequence[LoraUpdate], base: dict[str, Any], tensors: dict[str, Any], conversion: Conversion
 ) -> Iterator[tuple[str, Lora]]:
     """By checkpoint name. `base` has the weights and `tensors` the factors. The caller gives the keys."""
     if lost := next((name for u in updates for name in (u.b, u.a) if name not in tensors), None):
@@ -73,7 +77,9 @@ def _is_split(factor: Any) -> bool:
     return any(not p.is_replicate() and factor.device_mesh.size(dim) > 1 for dim, p in placements)
 
 
-def _checked_shape(update: Update, weight: Any, b: tuple[int, ...], a: tuple[int, ...]) -> tuple[int, ...]:
+def _checked_shape(
+    update: LoraUpdate, weight: Any, b: tuple[int, ...], a: tuple[int, ...]
+) -> tuple[int, ...]:
     if weight is None:
         raise refusal(update.weight, "its base layer has no such parameter")
     matrix = (a[1], b[0]) if update.transposed else (b[0], a[1])

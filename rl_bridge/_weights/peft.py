@@ -16,7 +16,7 @@ _FACTORS = ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "lora_ma
 _REMEDY = 'publish the adapter alone with lora="adapter", or publish a copy that PEFT has merged'
 
 
-class Update(NamedTuple):
+class LoraUpdate(NamedTuple):
     """`scale * B @ A` for one weight, with the factors by their names in the walk."""
 
     weight: str
@@ -28,7 +28,7 @@ class Update(NamedTuple):
     experts: int = 0  # for a stack of matrices, each with its own part of the factors
 
 
-def merged(walk: Walk) -> tuple[Walk, list[Update]]:
+def merged(walk: Walk) -> tuple[Walk, list[LoraUpdate]]:
     """The base model, and the updates that make its weights what the model computes with."""
     through = passages(walk)
     updates = [
@@ -129,7 +129,7 @@ def base_name(name: str, through: dict[str, str]) -> str | None:
     return ".".join(kept)
 
 
-def _updates(prefix: str, layer: Any) -> Iterator[Update]:
+def _updates(prefix: str, layer: Any) -> Iterator[LoraUpdate]:
     def refuse(why: str, remedy: str = _REMEDY) -> LayoutError:
         return LayoutError(f"cannot merge the LoRA of {prefix[:-1]!r}: {why}; {remedy}")
 
@@ -154,13 +154,13 @@ def _updates(prefix: str, layer: Any) -> Iterator[Update]:
         b, a = (f"{prefix}lora_{factor}.{name}.weight" for factor in "BA")
         if isinstance(layer, lora.Embedding):
             b, a = (f"{prefix}lora_embedding_{factor}.{name}" for factor in "BA")
-            yield Update(weight, b, a, scale, True, True)
+            yield LoraUpdate(weight, b, a, scale, True, True)
         elif isinstance(layer, lora.Linear):
-            yield Update(weight, b, a, scale, bool(layer.fan_in_fan_out), False)
+            yield LoraUpdate(weight, b, a, scale, bool(layer.fan_in_fan_out), False)
         else:  # Each parameter of a module has a wrapper of its own, around those of the others.
             path, inner = f"{prefix}base_layer.", layer.base_layer
             while isinstance(inner, lora.LoraLayer):
                 path, inner = path + "base_layer.", inner.base_layer
             experts = layer.num_experts if layer.num_experts > 1 else 0
             transposed = bool(experts) and not getattr(layer, "_did_swap_in_out_features", False)
-            yield Update(path + layer.parameter_name, b, a, scale, transposed, True, experts)
+            yield LoraUpdate(path + layer.parameter_name, b, a, scale, transposed, True, experts)

@@ -21,6 +21,8 @@ from .resolving import Weights, not_empty, parts, prefixed, shards_of
 
 
 class Trained(NamedTuple):
+    """A trainer rank's weights, as shards by checkpoint name."""
+
     shards: dict[str, list[Shard]]
     loras: dict[str, list[Lora]]
     mostly_frozen: Callable[[], bool]

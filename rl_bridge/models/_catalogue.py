@@ -19,7 +19,7 @@ _EXPERT = re.compile(r"\.experts\.(\d+)\.")
 _KEPT = 16
 
 
-class Item(NamedTuple):
+class CatalogueItem(NamedTuple):
     """One tensor of a checkpoint."""
 
     shape: tuple[int, ...]
@@ -33,7 +33,7 @@ class Item(NamedTuple):
 class Catalogue(NamedTuple):
     """A checkpoint's tensors by name, and how many layers and experts there are to deal out."""
 
-    items: dict[str, Item]
+    items: dict[str, CatalogueItem]
     layers: int
     experts: int
 
@@ -79,8 +79,8 @@ def meta_model(config: Any, **options: Any) -> Any:
 
 
 def _read(model: Any, plan: Plan | None) -> Catalogue:
-    conversion, items = of_model(model), dict[str, Item]()
-    sources: dict[str, list[tuple[Slice, Item]]] = {}
+    conversion, items = of_model(model), dict[str, CatalogueItem]()
+    sources: dict[str, list[tuple[Slice, CatalogueItem]]] = {}
     stages = _Stages(model)
     for name, item in _module_items(model, Rules(model, plan), stages, conversion.views):
         if name not in conversion.views:
@@ -92,7 +92,7 @@ def _read(model: Any, plan: Plan | None) -> Catalogue:
     for name, parts in sources.items():
         first, item = parts[0]
         stacked = item.stacked and len(first.shape) == len(item.shape) and first.axes[0] == (0, 1)
-        items[name] = Item(first.shape, _saved_cut(parts), item.layer, _expert(name), stacked, None)
+        items[name] = CatalogueItem(first.shape, _saved_cut(parts), item.layer, _expert(name), stacked, None)
     counts = (
         item.shape[0] if item.stacked else item.expert + 1 if item.expert is not None else 0
         for item in items.values()
@@ -102,7 +102,7 @@ def _read(model: Any, plan: Plan | None) -> Catalogue:
 
 def _module_items(
     model: Any, rules: Rules, stages: "_Stages", converted: Container[str]
-) -> Iterator[tuple[str, Item]]:
+) -> Iterator[tuple[str, CatalogueItem]]:
     """The module's own tensors. Their cuts name units only in the text model."""
     configs = {f"{path}.": m.config for path, m in model.named_modules() if hasattr(m, "_tp_plan") and path}
     text = model.config.get_text_config()
@@ -125,7 +125,7 @@ def _module_items(
             made = None
         if made and type(config) not in (type(text), type(model.config)):
             made = Cut(made.dim, tuple(section._replace(axis="features") for section in made.sections))
-        yield name, Item(shape, made, stages.layer(name), _expert(name), stacked, id(tensor))
+        yield name, CatalogueItem(shape, made, stages.layer(name), _expert(name), stacked, id(tensor))
     rules.check_all_used()
 
 
@@ -133,7 +133,7 @@ def _expert(name: str) -> int | None:
     return int(found[1]) if (found := _EXPERT.search(name)) else None
 
 
-def _saved_cut(parts: list[tuple[Slice, Item]]) -> Cut | None:
+def _saved_cut(parts: list[tuple[Slice, CatalogueItem]]) -> Cut | None:
     """The cuts of a module's tensors, for a saved tensor that is made of whole sections of them."""
     found: list[tuple[int, int, Section]] = []
     for piece, item in parts:

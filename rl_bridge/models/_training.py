@@ -9,7 +9,7 @@ from torch import nn
 from resilience import LayoutError
 from resilience.ntp import Place, Split
 
-from ._catalogue import Item, catalogue
+from ._catalogue import CatalogueItem, catalogue
 from ._config import attention, check_config
 from ._modules import DENSE, tensor_parallel
 
@@ -21,7 +21,7 @@ def splits(config: "PreTrainedConfig") -> dict[str, Split | None]:
     """How each tensor of `trainable`'s model is split, for `resilience.ntp.Trainer`."""
     heads = attention(config)[0]
 
-    def split(name: str, entry: Item) -> Split | None:
+    def split(name: str, entry: CatalogueItem) -> Split | None:
         if name.endswith((".q_norm.weight", ".k_norm.weight")):
             return Split(
                 0, entry.shape[0], heads, heads
@@ -76,7 +76,7 @@ def trainable(
     return model.train()
 
 
-def _entries(config: "PreTrainedConfig") -> dict[str, Item]:
+def _entries(config: "PreTrainedConfig") -> dict[str, CatalogueItem]:
     check_config(config)
     if config.model_type not in DENSE:
         raise LayoutError(
@@ -86,7 +86,7 @@ def _entries(config: "PreTrainedConfig") -> dict[str, Item]:
     return catalogue(config, None).items
 
 
-def _full(weights: Mapping[str, torch.Tensor] | None, name: str, entry: Item) -> torch.Tensor:
+def _full(weights: Mapping[str, torch.Tensor] | None, name: str, entry: CatalogueItem) -> torch.Tensor:
     if weights is None or name not in weights:
         raise LayoutError(f"training starts from this rank's model, so weights must have the full {name!r}")
     if (full := weights[name]).shape != entry.shape:

@@ -13,7 +13,7 @@ _UPDATER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWei
 _FRONT = "sglang.srt.managers.tokenizer_control_mixin.TokenizerControlMixin"
 
 
-class Attachment:
+class SglangAttachment:
     """What a scheduler process gains."""
 
     def __init__(self) -> None:
@@ -59,7 +59,7 @@ async def _with_pause_state(original: Any, front: Any, request: Any, *args: Any,
 def register() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    attachment = Attachment()
+    attachment = SglangAttachment()
     HookRegistry.register(f"{_UPDATER}.check_weights", attachment.check_weights, HookType.AROUND)
     HookRegistry.register(f"{_UPDATER}.release_memory_occupation", attachment.release, HookType.AROUND)
     HookRegistry.register(f"{_FRONT}.check_weights", _with_pause_state, HookType.AROUND)

@@ -10,7 +10,7 @@ from sglang.srt.managers.io_struct import CheckWeightsReqOutput
 from sglang.srt.runtime_context import get_exec, get_parallel
 
 from .._engines import Engine, Model
-from ._plugin import Attachment
+from ._plugin import SglangAttachment
 
 
 def reply(answer: str) -> Any:
@@ -20,6 +20,8 @@ def reply(answer: str) -> Any:
 
 
 class SglangModel(Model):
+    """How one SGLang model loads its weights."""
+
     in_place = True
 
     def __init__(self, runner: Any, main: Any) -> None:
@@ -49,7 +51,9 @@ class SglangModel(Model):
 
 
 class SglangEngine(Engine):
-    def __init__(self, attachment: Attachment, updater: Any) -> None:
+    """An SGLang scheduler's models, for the shared worker."""
+
+    def __init__(self, attachment: SglangAttachment, updater: Any) -> None:
         self._attachment, self._updater = attachment, updater
         self._main = updater.tp_worker.model_runner
 

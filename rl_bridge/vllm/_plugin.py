@@ -10,7 +10,7 @@ BACKEND = "rl_bridge"
 METHOD = "rl_bridge"  # of every worker, for `collective_rpc`
 
 
-class Attachment:
+class VllmAttachment:
     """What one of vLLM's workers gains. It follows sleep from the start, since vLLM's worker keeps no record."""
 
     def __init__(self, host: Any) -> None:
@@ -70,7 +70,7 @@ def _attaching(init: Any) -> Any:
     @functools.wraps(init)
     def attaching(self: Any, *args: Any, **kwargs: Any) -> None:
         init(self, *args, **kwargs)
-        Attachment(self)
+        VllmAttachment(self)
 
     return attaching
 

@@ -9,7 +9,7 @@ import anyio.to_thread
 from resilience._membership import new_id
 from transport._runtime import NobodyListens
 
-from .._engines import Fleet, HttpServer, Pause, PushFailed, Refusal, Server, WorkerStatus
+from .._engines import EngineRefusal, EngineServer, Fleet, HttpServer, Pause, PushFailed, WorkerStatus
 from ._plugin import METHOD
 
 __all__ = ["PushFailed", "Replicas"]
@@ -18,7 +18,7 @@ __all__ = ["PushFailed", "Replicas"]
 class Replicas(Fleet):
     """The vLLM instances that follow a publisher: URLs of servers, `LLM` objects, or Ray actors that are `LLM`s."""
 
-    def _server(self, server: Any, api_key: str | None, pause: Pause) -> Server:
+    def _server(self, server: Any, api_key: str | None, pause: Pause) -> EngineServer:
         return _Offline(server) if hasattr(server, "collective_rpc") else _Served(server, api_key)
 
 
@@ -31,9 +31,9 @@ class _Served(HttpServer):
             return list(
                 (await self.call("/collective_rpc", {"method": METHOD, "args": [command]}))["results"]
             )
-        except Refusal as error:
+        except EngineRefusal as error:
             remedy = "start it with VLLM_SERVER_DEV_MODE=1, and with rl-bridge installed in its environment"
-            raise Refusal(f"{error}; {remedy}", error.status) from None
+            raise EngineRefusal(f"{error}; {remedy}", error.status) from None
 
     async def count_workers(self, answered: Sequence[WorkerStatus]) -> int:
         if answered[0].details["partial"]:
@@ -49,7 +49,7 @@ class _Served(HttpServer):
     async def label(self, version: int) -> None:
         try:
             await self.call("/update_weight_version", {"new_version": str(version)})
-        except Refusal as error:
+        except EngineRefusal as error:
             if error.status != 404:  # older versions keep no label
                 raise
 
@@ -60,7 +60,7 @@ class _Served(HttpServer):
             await self.call("/resume", {})
 
 
-class _Offline(Server):
+class _Offline(EngineServer):
     """It decodes only inside `generate`, so it needs no pause."""
 
     pausable = False
@@ -84,7 +84,7 @@ class _Offline(Server):
 
     async def pause(self, mode: Pause) -> None:
         if await self._call("reset_prefix_cache", reset_running_requests=True) is False:
-            raise Refusal("its prefix cache could not be reset")
+            raise EngineRefusal("its prefix cache could not be reset")
 
     async def label(self, version: int) -> None:
         pass

@@ -32,6 +32,8 @@ class TrainerInfo(TrainerInitInfo):  # type: ignore[misc]
 
 
 class BridgeTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
+    """rl-bridge behind vLLM's trainer interface."""
+
     init_info_cls = TrainerInfo
 
     def __init__(self, info: TrainerInfo, client: Any, source: Any) -> None:

@@ -14,10 +14,12 @@ from vllm.model_executor.model_loader.reload.meta import restore_layer_on_meta, 
 from vllm.v1.worker import gpu_worker
 
 from .._engines import Engine, Model
-from ._plugin import Attachment
+from ._plugin import VllmAttachment
 
 
 class VllmModel(Model):
+    """How one vLLM model loads its weights."""
+
     def __init__(self, module: Any, config: Any, host: Any) -> None:
         self.module, self._config, self._host, self._device = module, config, host, host.device
         self.in_place = hasattr(reload, "direct") and reload.direct.reloads_directly(module)
@@ -74,7 +76,9 @@ def _is_immediate(loader: Any) -> bool:
 
 
 class VllmEngine(Engine):
-    def __init__(self, attachment: Attachment) -> None:
+    """A vLLM worker's models, for the shared worker."""
+
+    def __init__(self, attachment: VllmAttachment) -> None:
         self._attachment, self._host = attachment, attachment.host
         self._config = self._host.vllm_config
 

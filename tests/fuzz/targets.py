@@ -15,7 +15,7 @@ import zstandard
 
 from resilience import Box, LayoutError
 from resilience._agreement import messages
-from resilience._layout.layout import Entry, Layout
+from resilience._layout.layout import Entry, ShardLayout
 from resilience._membership import read_dump, records
 from resilience._transfer import delta as _delta
 from rl_bridge._tools.trace import evidence, perfetto, verdict
@@ -122,7 +122,7 @@ def _entries(rng):
 
 def layout(rng):
     """One layer is spoiled at a time, since damage to the outer ones never reaches the inner."""
-    valid = Layout(_entries(rng))
+    valid = ShardLayout(_entries(rng))
     parts, layer = list(msgspec.msgpack.decode(valid.encoded)), rng.choice([0, 1, 1, 1])
     match rng.randrange(6):
         case 0:
@@ -134,7 +134,7 @@ def layout(rng):
             inner = msgspec.msgpack.decode(zstandard.decompress(parts[layer]))
             parts[layer] = zstandard.compress(packed(rng, inner))
             data = msgspec.msgpack.encode(parts)
-    decoded = Layout.decode(data)
+    decoded = ShardLayout.decode(data)
     for entry in decoded.entries.values():
         assert all(size >= 0 for size in entry.shape)
         assert entry.itemsize > 0
@@ -143,7 +143,7 @@ def layout(rng):
             assert all(0 <= at <= at + count <= size for at, count, size in spans)
     assert decoded.nbytes == sum(b.numel * e.itemsize for e in decoded.distinct.values() for b in e.boxes)
     assert sum(map(len, decoded.names.values())) == len(decoded.entries)
-    assert Layout.decode(decoded.encoded).digest == decoded.digest
+    assert ShardLayout.decode(decoded.encoded).digest == decoded.digest
 
 
 def _crafted(rng, numel, itemsize):

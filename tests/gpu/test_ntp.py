@@ -10,7 +10,7 @@ import torch
 from resilience._collectives import Collectives
 from resilience.ntp._gradients import GradientSync
 from resilience.ntp._routes import Gradient
-from resilience.ntp._units import Cut, Seat, Split
+from resilience.ntp._units import FusedSplit, Seat, Split
 from tests.procs import until
 from tests.resilience.ntp import mlp
 
@@ -72,7 +72,7 @@ class _Communicator:
 
 def _launches(seat, heads):
     """The order in which one rank of a replica launches on its groups, in a backward pass over four layers."""
-    cuts = [Cut((Split(0, units),)) for units in (6, 6, heads, 6)]
+    cuts = [FusedSplit((Split(0, units),)) for units in (6, 6, heads, 6)]
     gradients = [Gradient(str(layer), (cut.size,), "float32", 4, cut) for layer, cut in enumerate(cuts)]
     parameters = {g.name: torch.ones(sum(map(len, g.cut.held(seat))), requires_grad=True) for g in gradients}
     launches, hidden = [], torch.ones((), requires_grad=True)

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from resilience._membership import formation, transactions
-from resilience._membership.records import TRAINER, Head, Member, Stamp
+from resilience._membership.records import TRAINER, Head, MemberRecord, Stamp
 from resilience._membership.roster import SILENT, Roster
 from resilience._membership.store.table import Table
 
@@ -40,7 +40,7 @@ class Job:
 
     def join(self, name, rank, size, *, may_grow=True, **fields):
         self.table.commit(
-            transactions.register(self.roster, Member(name, self.team, rank, size, **fields), 0)
+            transactions.register(self.roster, MemberRecord(name, self.team, rank, size, **fields), 0)
         )
         return self.reform(may_grow)
 
@@ -199,7 +199,7 @@ def test_a_trainer_that_was_overtaken_cannot_turn_the_head_back():
     later = second.start("b")
     second.announce(5)
     job.come_back("a", first.roster)
-    job.table.commit(transactions.restore(second.roster, job.roster, Member("reader", "g", 0, 1), 0))
+    job.table.commit(transactions.restore(second.roster, job.roster, MemberRecord("reader", "g", 0, 1), 0))
     assert not job.announce(9)
     assert job.reform().run > later.run
     assert job.announce(9)

@@ -14,7 +14,7 @@ from resilience import Box, LayoutError, split
 from resilience._layout import planner
 from resilience._layout.boxes import disjoint, tiles, whole
 from resilience._layout.checks import check
-from resilience._layout.layout import Entry, Layout
+from resilience._layout.layout import Entry, ShardLayout
 from resilience._layout.manifest import merge
 from resilience._layout.planner import everything, plan, remaining
 
@@ -35,7 +35,7 @@ def mask(shape, some):
 
 
 def layout(shape, some, dtype="int32"):
-    return Layout([Entry("w", dtype, shape, tuple(some))])
+    return ShardLayout([Entry("w", dtype, shape, tuple(some))])
 
 
 @given(st.integers(0, 200), st.integers(1, 20), st.integers(1, 5))
@@ -119,7 +119,7 @@ def test_a_copy_in_another_dtype_is_no_source():
 )
 def test_a_peers_malformed_layout_is_refused(entry):
     with pytest.raises(LayoutError, match="'w'"):
-        Layout.decode(Layout([entry]).encoded)
+        ShardLayout.decode(ShardLayout([entry]).encoded)
 
 
 @given(st.data(), shapes)
@@ -127,7 +127,9 @@ def test_tensors_that_are_planned_as_a_batch_each_get_their_own_boxes(data, shap
     choices = data.draw(st.lists(st.lists(boxes(shape), max_size=2).map(tuple), min_size=1, max_size=3))
     some = st.dictionaries(st.sampled_from("abcdef"), st.sampled_from(choices))
     wanted, *held = (
-        Layout.decode(Layout(Entry(name, "int32", shape, parts) for name, parts in drawn.items()).encoded)
+        ShardLayout.decode(
+            ShardLayout(Entry(name, "int32", shape, parts) for name, parts in drawn.items()).encoded
+        )
         for drawn in data.draw(st.lists(some, min_size=1, max_size=5))
     )
     holders = {f"h{i}": held[i // 2] for i in range(2 * len(held))}
@@ -167,8 +169,8 @@ def experts(rank):
 
 
 def test_a_regular_layout_is_small_and_its_names_are_read_once():
-    sent = [Layout(experts(rank)) for rank in range(3)]
-    got = [Layout.decode(layout.encoded) for layout in sent]
+    sent = [ShardLayout(experts(rank)) for rank in range(3)]
+    got = [ShardLayout.decode(layout.encoded) for layout in sent]
     assert max(len(layout.encoded) for layout in sent) < 3840
     assert [list(layout.entries.values()) for layout in got] == [experts(rank) for rank in range(3)]
     assert [layout.digest for layout in got] == [layout.digest for layout in sent]
@@ -180,7 +182,7 @@ def test_a_regular_layout_is_small_and_its_names_are_read_once():
 def test_an_irregular_layout_keeps_its_order_and_its_ties(count):
     entries = [Entry(f"w{-n}", "int8", (n + 1,), (whole([n + 1]),), "int16") for n in range(count)]
     entries += [Entry("tied", "int8", (1,), (whole([1]),), "int16", "w0")][:count]
-    got = Layout.decode(Layout(entries).encoded)
+    got = ShardLayout.decode(ShardLayout(entries).encoded)
     assert list(got.entries.values()) == entries
     assert got.nbytes == count * (count + 1) // 2
     uses = plan(got, everything(got), {"h": got}, cast=False).reads.get("h", [])
@@ -188,12 +190,12 @@ def test_an_irregular_layout_keeps_its_order_and_its_ties(count):
 
 
 def test_a_mangled_layout_raises_only_layout_errors():
-    rng, encoded, refused = random.Random(0), Layout(experts(1)[:20]).encoded, 0
+    rng, encoded, refused = random.Random(0), ShardLayout(experts(1)[:20]).encoded, 0
     for _ in range(2000):
         bad = bytearray(encoded)
         bad[rng.randrange(len(bad))] = rng.randrange(256)
         try:
-            got = Layout.decode(bytes(bad[: rng.choice([len(bad), rng.randrange(len(bad))])]))
+            got = ShardLayout.decode(bytes(bad[: rng.choice([len(bad), rng.randrange(len(bad))])]))
         except LayoutError:
             refused += 1
         else:
@@ -204,10 +206,10 @@ def test_a_mangled_layout_raises_only_layout_errors():
 def test_ranks_with_different_layouts_ask_the_same_replicas_for_a_tensor_that_both_want_whole():
     shape = (4096, 4096)
     common = Entry("common", "int32", shape, (whole(shape),))
-    held = Layout([Entry("own", "int32", shape, (whole(shape),)), common])
+    held = ShardLayout([Entry("own", "int32", shape, (whole(shape),)), common])
     asked = []
     for rank, rows in enumerate(split(shape[0], 3)):
-        wanted = Layout(
+        wanted = ShardLayout(
             [Entry("own", "int32", shape, (whole(shape).along(0, rows.start, rows.stop),)), common]
         )
         reads = plan(wanted, everything(wanted), dict.fromkeys("abcd", held), cast=True, seed=str(rank)).reads

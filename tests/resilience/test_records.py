@@ -10,7 +10,7 @@ from resilience._membership.records import (
     TRAINER,
     Head,
     Holding,
-    Member,
+    MemberRecord,
     Progress,
     Setback,
     Stamp,
@@ -19,7 +19,7 @@ from resilience._membership.records import (
     encode,
 )
 from resilience._membership.roster import Roster
-from resilience._membership.store.base import Changes, Put, Record, Txn
+from resilience._membership.store.base import Put, Record, StoreChanges, Txn
 from resilience._membership.store.table import Table
 from resilience._membership.summary import Summariser
 from transport import ProtocolError
@@ -67,7 +67,7 @@ FORMAT_1 = {
 
 def opened(values):
     roster = Roster()
-    roster.apply(Changes(7, {key: Record(value, 7, 7, 0) for key, value in values.items()}))
+    roster.apply(StoreChanges(7, {key: Record(value, 7, 7, 0) for key, value in values.items()}))
     return roster
 
 
@@ -76,11 +76,11 @@ def test_records_of_format_1_still_open():
     three, four, five, six = (Stamp(RUN, version) for version in range(3, 7))
     standing = Standing(b"\1", 3, b"\2", True, Stamp(2, 7), 0.5, ((4, 2), (3, 2)), Stamp(2, 8), 7)
     assert roster.members == {
-        "a": Member("a", TRAINER, 0, 1, 5.0, "10.0.0.1:1", "h", reconfigured=2),
-        "b": Member(
+        "a": MemberRecord("a", TRAINER, 0, 1, 5.0, "10.0.0.1:1", "h", reconfigured=2),
+        "b": MemberRecord(
             "b", "g", None, 2, 1.5, "10.0.0.2:2", "h", "rack", 1, 0, True, True, Holding("b", three, b"\1")
         ),
-        "d": Member("d", "\0ntp1", 2, 4, standing=standing),
+        "d": MemberRecord("d", "\0ntp1", 2, 4, standing=standing),
     }
     assert roster.fate("c") == "rank 1 of group 'g' left the job"
     assert roster.views == {
@@ -109,7 +109,7 @@ class Job:
     def __init__(self, names):
         self.table, self.summariser = Table(1), Summariser()
         for name in names:
-            member, view = Member(name, name, 0, 1), View(name, "", 0, (name,), True, "")
+            member, view = MemberRecord(name, name, 0, 1), View(name, "", 0, (name,), True, "")
             self.table.commit(Txn({f"member/{name}": Put(encode(member)), f"view/{name}": Put(encode(view))}))
 
     def roster(self, *, steps):

@@ -3,9 +3,9 @@
 import pytest
 
 from resilience import Box
-from resilience._layout.layout import Entry, Layout
+from resilience._layout.layout import Entry, ShardLayout
 from resilience._layout.planner import everything, plan
-from resilience._membership.records import Member
+from resilience._membership.records import MemberRecord
 from resilience._transfer.relay import Chain, Stop
 from resilience._transfer.wanted import Wanted
 from tests.procs import until
@@ -79,16 +79,18 @@ def test_a_generator_that_does_not_serve_is_not_asked(cluster):
 
 def test_referrals_form_a_chain_across_hosts_and_stay_on_a_host_where_they_can():
     shape = (1 << 13, 1 << 10)
-    held = Layout([Entry("w", "int32", shape, (Box((0, 0), shape),))])
+    held = ShardLayout([Entry("w", "int32", shape, (Box((0, 0), shape),))])
 
     def stop(name, host, rows=shape[0]):
-        layout = Layout([Entry("w", "int32", shape, (Box((0, 0), (rows, shape[1])),))])
+        layout = ShardLayout([Entry("w", "int32", shape, (Box((0, 0), (rows, shape[1])),))])
         uses = plan(layout, everything(layout), {"t": held}, cast=True).reads["t"]
-        alive[name] = Member(name, name, 0, 1, host=host)
+        alive[name] = MemberRecord(name, name, 0, 1, host=host)
         return Stop(alive[name], b"intake", Wanted([use.piece for use in uses], held), None)
 
     def join(*arguments, failed=-1, **options):
-        referral = chain.join(stop(*arguments, **options), failed, Member("t", "", 0, 1, host="0"), alive)
+        referral = chain.join(
+            stop(*arguments, **options), failed, MemberRecord("t", "", 0, 1, host="0"), alive
+        )
         return referral and [leg.member for leg in referral.legs]
 
     chain, alive = Chain(), {}

@@ -3,7 +3,7 @@
 import math
 
 from resilience._agreement.messages import Phase
-from resilience._membership.records import TRAINER, Member
+from resilience._membership.records import TRAINER, MemberRecord
 from resilience._membership.roster import Roster
 
 from .generator import POLL, Generator, Group
@@ -85,10 +85,12 @@ class Schedule:
         ):
             return
         if team == TRAINER:
-            process = Trainer(world, Member(world.new_id(), team, rank, self.trainers))
+            process = Trainer(world, MemberRecord(world.new_id(), team, rank, self.trainers))
         else:
             group, domain = self.groups[team], self.random.choice([None, "x", "y"])
-            me = Member(world.new_id(), team, rank, group.size, domain=domain, min_world_size=group.floor)
+            me = MemberRecord(
+                world.new_id(), team, rank, group.size, domain=domain, min_world_size=group.floor
+            )
             process = Generator(world, me, group)
         if rank is not None:
             self.slots[team, rank] = process

@@ -6,7 +6,7 @@ import math
 import random
 from collections import defaultdict
 
-from resilience._membership.store.base import QUIET, Changes
+from resilience._membership.store.base import QUIET, StoreChanges
 from resilience._membership.store.table import Table
 
 from .record import Record
@@ -122,7 +122,7 @@ class Store(Node):
                 link.send(link.ends[0], link.ends[0].on_quiet, quiet)
             others = {key: record for key, record in changes.records.items() if key not in quiet}
             for link in self.links if others else ():
-                link.send(link.ends[0], link.ends[0].on_changes, Changes(changes.revision, others))
+                link.send(link.ends[0], link.ends[0].on_changes, StoreChanges(changes.revision, others))
 
 
 def _quiet(changes):

@@ -18,7 +18,7 @@ import zstandard
 
 import transport
 from resilience import LayoutError
-from resilience._layout.layout import Entry, Layout
+from resilience._layout.layout import Entry, ShardLayout
 from resilience._membership.store.etcd import gateway
 from resilience._transfer import delta
 from tests.transport.local import MIB, full
@@ -259,7 +259,7 @@ def _zeros(size):
 
 
 def _decode_bombs(parent):
-    good = Layout([Entry("w", "uint8", (4,), ())])
+    good = ShardLayout([Entry("w", "uint8", (4,), ())])
     names, rest = msgspec.msgpack.decode(good.encoded)
     bomb, piece = _zeros(2 * SPARE), torch.zeros(100, dtype=torch.uint8)
     _cap()
@@ -272,15 +272,15 @@ def _decode_bombs(parent):
         ),
         ((zstandard.compress(_array(64 * MIB, b"\xa0")), rest), "length <= 4194304"),
         ((names, zstandard.compress(b"\x92\xc4\0" + _array((1 << 22) + 1, b"\x90"))), "length <= 4194304"),
-        (msgspec.msgpack.decode(Layout([Entry("w", "uint8", (1,) * 65, ())]).encoded), "length <= 64"),
-        (msgspec.msgpack.decode(Layout([Entry("w", "uint8", (-1,), ())]).encoded), ">= 0"),
+        (msgspec.msgpack.decode(ShardLayout([Entry("w", "uint8", (1,) * 65, ())]).encoded), "length <= 64"),
+        (msgspec.msgpack.decode(ShardLayout([Entry("w", "uint8", (-1,), ())]).encoded), ">= 0"),
         ((names, zstandard.compress(b"\x92\xc4\0\x91\x96\xa0\x90\x90\xc0\xc0" + _nested(MIB))), "too deeply"),
     ]:
         with pytest.raises(LayoutError, match=match):
-            Layout.decode(msgspec.msgpack.encode(parts))
+            ShardLayout.decode(msgspec.msgpack.encode(parts))
     with pytest.raises(delta.Damaged, match="does not fit 100"):
         delta.patch(b"\1\1" + bomb, piece)
-    return Layout.decode(good.encoded).digest == good.digest and not piece.any()
+    return ShardLayout.decode(good.encoded).digest == good.digest and not piece.any()
 
 
 def test_layouts_and_deltas_that_unpack_to_too_much(spawn):

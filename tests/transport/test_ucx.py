@@ -27,7 +27,7 @@ from tests.procs import until
 from transport._link import registry
 from transport.backends import Chunk, Payload
 from transport.backends._ucx import Ucx, library
-from transport.backends._ucx.listener import Listener
+from transport.backends._ucx.listener import UcxListener
 
 from . import samples
 
@@ -116,7 +116,7 @@ def test_the_listener_is_on_loopback_refuses_a_stranger_and_closes_behind_the_pe
 def _silent_while_the_listener_closes(parent):
     ucx = library.load()
     worker = ucx.UCXWorker(ucx.UCXContext(library.options({}, {}, "127.0.0.1"), (ucx.Feature.STREAM,)))
-    listener = Listener(worker, "127.0.0.1", b"secret")
+    listener = UcxListener(worker, "127.0.0.1", b"secret")
     with socket.create_connection(("127.0.0.1", listener.port), timeout=10) as silent:
         time.sleep(0.1)  # UCX accepts it on a thread of its own
         listener.close()

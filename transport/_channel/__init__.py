@@ -3,7 +3,7 @@
 `sending` and `receiving` are the two ends, which an inbox and an outbox also build on.
 """
 
-from .arrivals import Request
+from .arrivals import RecvRequest
 from .callers import Awaiting, Blocking, Caller, deadline_of
 from .forms import Bundle, Form
 from .listener import Listener, listen, listening
@@ -27,7 +27,7 @@ __all__ = [
     "Message",
     "Receiver",
     "Receiving",
-    "Request",
+    "RecvRequest",
     "Sender",
     "Sending",
     "connect",

@@ -15,7 +15,7 @@ from .forms import Bundle, Form
 Tensors = dict[str, torch.Tensor]
 
 
-class Request:
+class RecvRequest:
     """Made on the caller's thread."""
 
     __slots__ = ("addresses", "dense", "event", "into", "key", "on_host", "ready", "used")
@@ -58,7 +58,7 @@ class Arrival:
         self.form, self.cost, self.started = form, form.cost(begin.meta), time.monotonic()
         self.inline, self.checksum = begin.inline, begin.checksum
         self.meta: Any = None
-        self.request: Request | None = None  # whose memory the tensors are in
+        self.request: RecvRequest | None = None  # whose memory the tensors are in
         self.tensors: Tensors = {}
         self.views: list[memoryview] = []  # of those, if the payload comes on the lane
         self.missing: list[memoryview] = []  # the part of those that is still to come

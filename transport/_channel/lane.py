@@ -53,7 +53,7 @@ async def accept(link: Link, server: Server) -> Pipe:
     try:
         with server.ticket(deliver) as ticket:
             link.control.on_end(changed.notify)
-            link.control.post(protocol.Ticket(ticket))
+            link.control.post(protocol.LaneTicket(ticket))
             await changed.until(lambda: arrived or link.control.error)
         link.control.check()
         return SocketPipe(arrived.pop(), sending=False)
@@ -90,6 +90,8 @@ def verify(views: Sequence[Bytes], claimed: int) -> None:
 
 
 class LaneWriter:
+    """The sender's end of a lane."""
+
     def __init__(self, pipe: Pipe) -> None:
         self.pipe = pipe
         self.unsent: list[Bytes] = []
@@ -109,6 +111,8 @@ class LaneWriter:
 
 
 class LaneReader:
+    """The receiver's end of a lane."""
+
     def __init__(self, pipe: Pipe) -> None:
         self.pipe = pipe
         self.moved = 0

@@ -8,7 +8,7 @@ import torch
 
 from .._link import check_timeout
 from .._runtime import Closed, EndOfStream, IoThread, recording
-from .arrivals import Request
+from .arrivals import RecvRequest
 from .callers import Caller
 from .receiving import Receiving
 from .statistics import ChannelStatistics, statistics
@@ -16,6 +16,8 @@ from .statistics import ChannelStatistics, statistics
 
 @dataclass(frozen=True, eq=False)
 class Message:
+    """What one call of `send` has sent."""
+
     tensors: dict[str, torch.Tensor]
     meta: Any
 
@@ -48,7 +50,7 @@ class Receiver:
         if into is not None and type(into) is not dict and not isinstance(into, Mapping):
             raise TypeError(f"into must be a mapping from name to tensor, not {type(into).__name__}")
         check_timeout(timeout)
-        arrival = await self._end.recv(Request(into), timeout, self._caller)
+        arrival = await self._end.recv(RecvRequest(into), timeout, self._caller)
         return Message(arrival.tensors, arrival.meta)
 
     async def aclose(self) -> None:

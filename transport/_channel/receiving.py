@@ -32,7 +32,7 @@ from .._runtime import (
 from .._runtime.recorder import DONE, BaseRecorder, Event
 from ..backends import Payload, Pipe
 from . import lane, protocol
-from .arrivals import Arrival, Request, Tensors
+from .arrivals import Arrival, RecvRequest, Tensors
 from .callers import Caller, Doorbell, Turn, wait_for_pipe
 from .forms import Forms
 from .statistics import lane_error, note_loss
@@ -64,7 +64,7 @@ class Receiving:
         self._window = protocol.Window()
         self._arrivals: deque[Arrival] = deque()
         self._incoming: Arrival | None = None
-        self._request: Request | None = None
+        self._request: RecvRequest | None = None
         self._settled = self._last_cost = 0
         self._attended = self._asked = 0.0  # when the caller was last here, and when the sender last asked
         self._closed = False
@@ -105,7 +105,7 @@ class Receiving:
     def pending(self) -> int:
         return len(self._arrivals)
 
-    async def recv(self, request: Request, timeout: float | None, caller: Caller) -> Arrival:
+    async def recv(self, request: RecvRequest, timeout: float | None, caller: Caller) -> Arrival:
         self._engine.check_process()
         await caller.start()
         started = time.monotonic()
@@ -140,7 +140,7 @@ class Receiving:
         finally:
             self._turn.release()
 
-    def _record(self, request: Request) -> Event:
+    def _record(self, request: RecvRequest) -> Event:
         """Only a call that waits or fails has an event: the message's own tells of the others."""
         request.event = request.event or self.recorder.begin("recv", peer=self.peer)
         return request.event
@@ -148,7 +148,7 @@ class Receiving:
     def _late(self, timeout: float | None) -> TimeoutError:
         return TimeoutError(f"no message from {self.peer} (timeout={timeout:g} s)")
 
-    async def _next(self, request: Request, deadline: float, caller: Caller) -> Arrival | None:
+    async def _next(self, request: RecvRequest, deadline: float, caller: Caller) -> Arrival | None:
         while True:
             with self._lock:
                 self._request = request
@@ -173,7 +173,7 @@ class Receiving:
                 with self._lock:
                     self._bell.leave()
 
-    async def _copy(self, arrival: Arrival, request: Request, caller: Caller) -> Tensors:
+    async def _copy(self, arrival: Arrival, request: RecvRequest, caller: Caller) -> Tensors:
         if problem := request.mismatch(arrival.form):
             raise ValueError(f"{problem}; nothing was written, and the message is still next")
         if arrival.cost <= _SMALL_COPY and request.on_host and self._device.type == "cpu":
@@ -252,7 +252,7 @@ class Receiving:
     def _acknowledge(self) -> None:
         self.link.control.post(protocol.Ack(self._window.arrived, self._window.limit, self._settled))
 
-    def _start_when_ready(self, request: Request, ready: Ready) -> None:
+    def _start_when_ready(self, request: RecvRequest, ready: Ready) -> None:
         async def wait() -> None:
             try:
                 await in_thread(ready.wait)
@@ -276,7 +276,7 @@ class Receiving:
             self._tasks.start(later)
         self._changed.notify()
 
-    async def _let_go(self, request: Request) -> None:
+    async def _let_go(self, request: RecvRequest) -> None:
         """Stop using a cancelled call's tensors, keeping its message for the next call if it can be finished."""
 
         def free() -> bool:

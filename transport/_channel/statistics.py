@@ -11,6 +11,8 @@ from .._runtime.recorder import DONE, FAILED, BaseRecorder, Owner, Recorder, Tot
 
 @dataclass(frozen=True)
 class ChannelStatistics:
+    """The counters of one end of a channel."""
+
     peer: str
     backend: str
     messages: int

@@ -53,6 +53,8 @@ class Settings:
 
 
 class NoBackendWorks(BackendUnavailable):
+    """Every backend that both ends allow has failed to open."""
+
     reasons: Mapping[str, str] = MappingProxyType({})
     """Why each backend that was tried did not open."""
 

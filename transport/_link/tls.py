@@ -79,6 +79,8 @@ def _reason(error: ssl.SSLError) -> str:
 
 
 class Files(NamedTuple):
+    """A process's TLS certificate, key and CA."""
+
     cert: str
     key: str
     ca: str

@@ -51,6 +51,8 @@ class Service(enum.IntEnum):
 
 
 class Verdict(enum.IntEnum):
+    """The listener's answer at the end of a handshake."""
+
     ADMITTED = 0
     WRONG_TOKEN = 1
     WRONG_SERVICE = 2

@@ -39,6 +39,8 @@ _hellos, _exports = msgspec.msgpack.Decoder(_Hello), msgspec.msgpack.Decoder(_Ex
 
 
 class CudaIpc(Backend):
+    """The receiver copies out of the sender's GPU memory, on one host."""
+
     rank = 50
     same_host = private = True
 

@@ -20,7 +20,7 @@ from .._runtime import BackendUnavailable, PeerLost, msgpack
 from .._runtime.cuda import driver, nccl, streams
 from . import _gpu
 from ._base import Backend, Setup
-from ._nccl_owner import Lane, Owner
+from ._nccl_owner import Lane, NcclOwner
 from ._payload import Chunk, Payload
 
 T = TypeVar("T")
@@ -41,11 +41,13 @@ _hellos = msgspec.msgpack.Decoder(_Hello)
 
 
 class Nccl(Backend):
+    """A NCCL communicator of two ranks."""
+
     background = False
 
     def __init__(self) -> None:
         self._lane = Lane()
-        self._joined: Owner | None = None
+        self._joined: NcclOwner | None = None
         self._stream: driver.Stream | None = None
         self._signals: _gpu.Signals | None = None
         self._opening: threading.Event | None = None
@@ -58,7 +60,7 @@ class Nccl(Backend):
         self._patience = _gpu.setting("RL_BRIDGE_NCCL_TIMEOUT", 60, 1, 86400)
         self._opening, lane = setup.aborted, self._lane
         self._stream = self._marks = driver.Stream(self._index, _SLOTS)
-        self._joined = self._owner = Owner.join(self._index, lane)
+        self._joined = self._owner = NcclOwner.join(self._index, lane)
         self._call(nccl.check)
         self._greet(setup)
         self._signals = self._peer = _gpu.Signals(setup.stream())

@@ -19,7 +19,7 @@ log = logging.getLogger("transport")
 _REVOKE_SECONDS = 10.0  # then abort, whether or not the kernels have ended
 _POLL_SECONDS = 0.002
 _lock = threading.Lock()
-_owners: "dict[int, Owner]" = {}
+_owners: "dict[int, NcclOwner]" = {}
 _abandoned: "list[Lane]" = []
 
 
@@ -94,7 +94,7 @@ class Lane:
             return False
 
 
-class Owner:
+class NcclOwner:
     """Lives for as long as its GPU has communicators."""
 
     def __init__(self, index: int) -> None:
@@ -109,7 +109,7 @@ class Owner:
         )
 
     @classmethod
-    def join(cls, index: int, lane: Lane) -> "Owner":
+    def join(cls, index: int, lane: Lane) -> "NcclOwner":
         with _lock:
             owner = _owners.get(index)
             if owner is None:

@@ -33,6 +33,8 @@ _WRITTEN, _READ, _OFFER, _REFUSED, _VALID = b"w", b"r", b"o", b"n", b"v"
 
 
 class Shm(Backend):
+    """Shared memory, between processes of one host."""
+
     rank = 40
     same_host = private = True
     durable_mappings = True

@@ -22,6 +22,8 @@ _Vectored = Callable[[list[memoryview]], int]
 
 
 class Tcp(Backend):
+    """Parallel TCP streams, with checksums."""
+
     rank = 10
     private = True
     inline_bytes = 4 << 20  # past this, parallel streams gain more than their threads cost

@@ -5,7 +5,7 @@ import importlib
 from transport import AuthError
 from transport._link import parse
 
-from .base import QUIET, Changes, Put, Record, Store, StoreFull, Txn
+from .base import QUIET, Put, Record, Store, StoreChanges, StoreFull, Txn
 from .embedded import EmbeddedStore, StoreServer
 from .etcd import SCHEME as ETCD
 from .etcd import locate
@@ -13,10 +13,10 @@ from .etcd import locate
 __all__ = [
     "QUIET",
     "SCHEME",
-    "Changes",
     "Put",
     "Record",
     "Store",
+    "StoreChanges",
     "StoreFull",
     "StoreServer",
     "Txn",

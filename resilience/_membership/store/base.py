@@ -15,6 +15,8 @@ class StoreFull(PeerLost):
 
 
 class Record(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A key's value in the store."""
+
     value: bytes
     created: int  # the revision that made the key
     revision: int  # the revision that last wrote it
@@ -22,6 +24,8 @@ class Record(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Put(msgspec.Struct, frozen=True, array_like=True):
+    """A value to write under a key."""
+
     value: bytes
     lease: int = 0  # the key goes when this lease ends
 
@@ -36,7 +40,7 @@ class Txn(msgspec.Struct, frozen=True):
     expect: dict[str, int] = {}
 
 
-class Changes(msgspec.Struct, frozen=True):
+class StoreChanges(msgspec.Struct, frozen=True):
     """Whole transactions up to `revision`. With `reset`, these are all the keys that there are."""
 
     revision: int
@@ -70,7 +74,7 @@ class Store(abc.ABC):
         """
 
     @abc.abstractmethod
-    async def changes(self) -> Changes:
+    async def changes(self) -> StoreChanges:
         """Wait for the next changes. The first ones are a reset, and so may later ones be."""
 
     @property

@@ -12,7 +12,7 @@ from transport import PeerLost, TransportError
 from transport._link import LEASE, Connection, Server, wire
 from transport._runtime import Signal, Tasks
 
-from .base import QUIET, Changes, Record, Store, Txn
+from .base import QUIET, Record, Store, StoreChanges, Txn
 from .table import Table
 
 _TICK = 0.05
@@ -49,7 +49,7 @@ class _Reply(msgspec.Struct, tag=True, omit_defaults=True):
 
 
 class _Event(msgspec.Struct, tag=True):
-    changes: Changes
+    changes: StoreChanges
 
 
 class _Quiet(msgspec.Struct, tag=True):
@@ -63,6 +63,8 @@ _answers: msgspec.msgpack.Decoder[_Answer] = msgspec.msgpack.Decoder(_Answer)
 
 
 class StoreServer:
+    """The coordinator: it serves one table of records from memory."""
+
     def __init__(self, token: bytes) -> None:
         self.server = Server(token, LEASE, {wire.Service.COORDINATOR: self._serve})
         self._table = Table(time.time_ns() // 1000)
@@ -110,7 +112,7 @@ class StoreServer:
             return None
         return changes.revision if changes.records else 0
 
-    def _note(self, changes: Changes | None) -> None:
+    def _note(self, changes: StoreChanges | None) -> None:
         if changes is None:
             return
         quiet = {key: record for key, record in changes.records.items() if key.startswith(QUIET)}
@@ -123,7 +125,7 @@ class StoreServer:
         rested = 0.0
         while True:
             await self._dirty.until(lambda: self._unsent)
-            frame = wire.frame(_Event(Changes(self._table.revision, self._unsent)))
+            frame = wire.frame(_Event(StoreChanges(self._table.revision, self._unsent)))
             self._unsent = {}
             for watcher in self._watchers:
                 watcher.post_frame(frame)
@@ -141,11 +143,13 @@ class StoreServer:
 
 
 class EmbeddedStore(Store):
+    """A connection to the coordinator."""
+
     def __init__(self, connection: Connection) -> None:
         self.local_host = connection.local_host
         self._connection = connection
         self._waiting: deque[list[_Reply]] = deque()
-        self._events: deque[Changes] = deque()
+        self._events: deque[StoreChanges] = deque()
         self._changed = Signal()
         self._revision = 0
         self._ended = False
@@ -176,7 +180,7 @@ class EmbeddedStore(Store):
     def watch_quiet(self) -> None:
         self._connection.post(_Watch())
 
-    async def changes(self) -> Changes:
+    async def changes(self) -> StoreChanges:
         await self._changed.until(lambda: self._events or self._ended)
         if not self._events:
             self._connection.check()
@@ -205,7 +209,7 @@ class EmbeddedStore(Store):
                     self._events.append(answer.changes)
                     self._revision = answer.changes.revision
                 elif isinstance(answer, _Quiet):
-                    self._events.append(Changes(self._revision, answer.records))
+                    self._events.append(StoreChanges(self._revision, answer.records))
                 elif self._waiting:
                     self._waiting.popleft().append(answer)
                 self._changed.notify()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from .base import QUIET, Changes, Record, Txn
+from .base import QUIET, Record, StoreChanges, Txn
 
 
 @dataclass
@@ -13,15 +13,17 @@ class _Lease:
 
 
 class Table:
+    """The coordinator's keys, leases and revisions, without I/O."""
+
     def __init__(self, first_revision: int) -> None:
         """A restarted coordinator must start above the revisions and lease ids of the one before it."""
         self.revision = self._last_lease = first_revision
         self._records: dict[str, Record] = {}
         self._leases: dict[int, _Lease] = {}
 
-    def contents(self) -> Changes:
+    def contents(self) -> StoreChanges:
         records = {key: record for key, record in self._records.items() if not key.startswith(QUIET)}
-        return Changes(self.revision, {**records}, reset=True)
+        return StoreChanges(self.revision, {**records}, reset=True)
 
     def quiet(self) -> dict[str, Record]:
         return {key: record for key, record in self._records.items() if key.startswith(QUIET)}
@@ -36,7 +38,7 @@ class Table:
             lease.ends = now + lease.seconds
         return lease is not None
 
-    def commit(self, txn: Txn) -> Changes | None:
+    def commit(self, txn: Txn) -> StoreChanges | None:
         for key, revision in txn.expect.items():
             if (self._records[key].revision if key in self._records else 0) != revision:
                 return None
@@ -54,9 +56,9 @@ class Table:
                 )
                 if put.lease:
                     self._leases[put.lease].keys.add(key)
-        return Changes(self.revision, {key: self._records.get(key) for key in writes})
+        return StoreChanges(self.revision, {key: self._records.get(key) for key in writes})
 
-    def expire(self, now: float) -> Changes | None:
+    def expire(self, now: float) -> StoreChanges | None:
         ended = [lease_id for lease_id, lease in self._leases.items() if lease.ends <= now]
         keys = sorted(key for lease_id in ended for key in self._leases.pop(lease_id).keys)
         return self.commit(Txn(dict.fromkeys(keys))) if keys else None

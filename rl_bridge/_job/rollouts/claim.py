@@ -9,7 +9,7 @@ import anyio
 from msgspec.structs import replace
 
 from resilience import Dropped
-from resilience._membership import Member, Session, new_id, questions, records
+from resilience._membership import MemberRecord, Session, new_id, questions, records
 from resilience._membership.store import Put, Store, Txn
 from transport import AuthError, PeerLost, ProtocolError, TransportError
 from transport._link import Server, Service, sockets
@@ -105,7 +105,7 @@ class NameClaim(Session):
         await self.attempt(store, Txn({self._key: put}, {self._key: record.revision if record else 0}))
         return 0.0
 
-    async def _is_dead(self, holder: Member) -> bool:
+    async def _is_dead(self, holder: MemberRecord) -> bool:
         """False if there is no telling. Raises if it is alive."""
         try:
             await questions.ask(self, holder, min(self.lease, holder.lease), protocol.STATUS)

@@ -8,7 +8,7 @@ import msgspec
 
 from resilience._membership import MemberOwner, MemberRecorder
 from transport import Closed, EndOfStream, PeerLost, TransportError
-from transport._channel import MAX_MESSAGE_BYTES, Awaiting, Receiving, Request
+from transport._channel import MAX_MESSAGE_BYTES, Awaiting, Receiving, RecvRequest
 from transport._link import Connection, Link, Service, Settings
 from transport._runtime import CPU, IoThread, Signal, current, recording, within
 
@@ -25,6 +25,8 @@ _BATCH_SECONDS = (
 
 @dataclass(frozen=True)
 class InboxOptions:
+    """An inbox's checked arguments."""
+
     url: str
     name: str
     settings: Settings
@@ -119,7 +121,7 @@ class Collecting:
         finally:
             await link.aclose()
 
-    async def _make_way(self, hello: protocol.Hello, control: Connection) -> None:
+    async def _make_way(self, hello: protocol.OutboxHello, control: Connection) -> None:
         changed = self.claim.changed
         control.on_end(changed.notify)
         while not control.error:
@@ -130,7 +132,7 @@ class Collecting:
             await changed.wait()
         control.check()
 
-    async def _collect(self, link: Link, hello: protocol.Hello) -> None:
+    async def _collect(self, link: Link, hello: protocol.OutboxHello) -> None:
         options, control = self._options, link.control
         origin, end, for_good = self.queues.connect(hello.outbox, hello.group, hello.settled), None, False
         try:
@@ -147,7 +149,7 @@ class Collecting:
             self.recorder.note("connect", peer=control.peer, backend=link.name)
             caller = Awaiting()
             while True:
-                arrival = await end.recv(Request(None), None, caller)
+                arrival = await end.recv(RecvRequest(None), None, caller)
                 match arrival.meta:
                     case [int(version), meta]:
                         self.queues.add(

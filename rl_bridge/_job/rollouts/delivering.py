@@ -14,7 +14,7 @@ import anyio
 import torch
 
 from resilience import RunFinished
-from resilience._membership import Member, MemberOwner, MemberRecorder, Session, new_id
+from resilience._membership import MemberOwner, MemberRecord, MemberRecorder, Session, new_id
 from transport import BackendUnavailable, Closed, PeerLost, TransportError
 from transport._channel import Sending
 from transport._link import Link, Service, Settings
@@ -31,6 +31,8 @@ _QUIET_SECONDS = 30.0  # without an inbox, before a call that waits for one says
 
 @dataclass(frozen=True)
 class OutboxOptions:
+    """An outbox's checked arguments."""
+
     url: str
     name: str
     group: str
@@ -202,13 +204,13 @@ class Delivering(Session):
                 )
                 await anyio.sleep(delay)
 
-    async def _connect(self, inbox: Member) -> None:
+    async def _connect(self, inbox: MemberRecord) -> None:
         options = self._options
         if not self.reaches(inbox):
             raise PeerLost(f"{self.peer} listens on loopback on another host; give it address=")
         link = await Link.dial(inbox.address, Service.INBOX, options.settings, self.peer, sending=True)
         try:
-            link.control.post(protocol.Hello(inbox.id, self._id, options.group, self._settled))
+            link.control.post(protocol.OutboxHello(inbox.id, self._id, options.group, self._settled))
             welcome = await link.control.receive(protocol.welcomes)
             if not self._settled <= welcome.settled <= welcome.received <= self._added:
                 raise link.control.violation("it counts items that this outbox does not have")

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from resilience._membership import Member, Roster, records
+from resilience._membership import MemberRecord, Roster, records
 
 from ..._member import label
 
@@ -14,7 +14,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0)]
 _Name = Annotated[str, msgspec.Meta(max_length=200)]
 
 
-class InboxRecord(Member, frozen=True):
+class InboxRecord(MemberRecord, frozen=True):
     """It has a member's fields, so that it is dialled and asked like one. `team` is its name."""
 
     @property
@@ -22,7 +22,9 @@ class InboxRecord(Member, frozen=True):
         return f"inbox {self.team!r}"
 
 
-class Hello(msgspec.Struct):
+class OutboxHello(msgspec.Struct):
+    """An outbox's first message, with how many of its items are settled."""
+
     inbox: _Name  # its id, since another one may have its port by now
     outbox: _Name
     group: _Name
@@ -30,12 +32,14 @@ class Hello(msgspec.Struct):
 
 
 class Welcome(msgspec.Struct):
+    """An inbox's answer, with the item from which to go on."""
+
     received: _Count  # the item to go on with
     settled: _Count
     max_bytes: _Count
 
 
-hellos, welcomes = msgspec.msgpack.Decoder(Hello), msgspec.msgpack.Decoder(Welcome)
+hellos, welcomes = msgspec.msgpack.Decoder(OutboxHello), msgspec.msgpack.Decoder(Welcome)
 
 
 def find(roster: Roster, name: str) -> InboxRecord | None:

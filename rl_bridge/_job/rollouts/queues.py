@@ -46,6 +46,8 @@ class Origin:
 
 
 class Queues:
+    """The items that wait in an inbox, in one queue for each outbox."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._origins: dict[str, Origin] = {}  # also those that were lost: a frozen one may come back

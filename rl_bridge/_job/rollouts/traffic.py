@@ -23,6 +23,8 @@ class GroupTraffic:
 
 @dataclass(frozen=True)
 class InboxStatistics:
+    """An inbox's counters."""
+
     name: str
     groups: dict[str, GroupTraffic]
 
@@ -37,6 +39,8 @@ class InboxStatistics:
 
 @dataclass(frozen=True)
 class OutboxStatistics:
+    """An outbox's counters."""
+
     id: str
     inbox: str
     group: str

@@ -10,7 +10,7 @@ import torch
 
 from resilience._membership import Membership
 from transport import EndOfStream
-from transport._channel import MAX_MESSAGE_BYTES, Awaiting, Receiving, Request, Sending, encode_meta
+from transport._channel import MAX_MESSAGE_BYTES, Awaiting, Receiving, RecvRequest, Sending, encode_meta
 from transport._link import Connection, Link, Service, Settings
 from transport._runtime import CPU
 from transport._runtime.recorder import Owner, Recorder
@@ -54,7 +54,7 @@ class PartChannels:
         try:
             with contextlib.suppress(EndOfStream):
                 while True:
-                    arrival = await end.recv(Request(None), None, Awaiting())
+                    arrival = await end.recv(RecvRequest(None), None, Awaiting())
                     self._expected.get(arrival.meta, []).append(list(arrival.tensors.values()))
                     self._membership.changed.notify()
         finally:

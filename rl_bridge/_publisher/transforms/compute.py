@@ -17,9 +17,9 @@ from transport._runtime.cuda import streams
 from ..._weights import Factor, Trained
 from ..._weights import fp8 as blocks
 from .contributions import Posts
-from .exchange import Part
-from .exchange_role import Trading
-from .recipe import PEAKS, Job, Recipe
+from .exchange import PulledPart
+from .exchange_role import ExchangingPublisher
+from .recipe import PEAKS, ComputedTensor, Recipe
 
 T = TypeVar("T")
 # Elements at a time: within the cache on a CPU, and enough to hide the launches on a GPU.
@@ -48,21 +48,25 @@ class Computation:
         yield from (tensor for tensors in self._tensors.values() for tensor in tensors)
         yield from (shard.tensor for factor in self._factors.values() for shard in factor.shards)
 
-    async def run(self, core: Trading, version: int, term: int | None, snapshot: ShardBuffer) -> None:
+    async def run(
+        self, core: ExchangingPublisher, version: int, term: int | None, snapshot: ShardBuffer
+    ) -> None:
         """`term` is the trainer's when the snapshot was begun."""
         recipe, offers = self.recipe, self.recipe.offers.entries
 
-        async def pull(keys: list[str]) -> list[Part]:
+        async def pull(keys: list[str]) -> list[PulledPart]:
             return await core.exchange.pull(set(keys)) if self.trades else []
 
         def post(posts: Posts, *, full: bool) -> None:
             if self.trades:
                 core.board.post(term, version, {key: posts[key] for key in posts if key in offers}, full=full)
 
-        async def each(jobs: list[Job], work: Callable[[Job, dict[str, torch.Tensor]], None]) -> None:
+        async def each(
+            jobs: list[ComputedTensor], work: Callable[[ComputedTensor, dict[str, torch.Tensor]], None]
+        ) -> None:
             keys = [f.key for job in jobs for x in self._loras.get(job.name, ()) for f in (x.b, x.a)]
 
-            def batch(parts: list[Part]) -> None:
+            def batch(parts: list[PulledPart]) -> None:
                 factors = {key: _gathered(self._factors[key], parts) for key in keys}
                 for job in jobs:
                     work(job, factors)
@@ -75,11 +79,11 @@ class Computation:
             for batch in recipe.batches:
                 await each([job for job in batch if job.edges], self._measure)
             post(self._edges, full=True)
-            edges: dict[str, list[Part]] = defaultdict(list)
+            edges: dict[str, list[PulledPart]] = defaultdict(list)
             for part in await pull(list(self._edges)):
                 edges[part.key].append(part)
             for key, own in self._edges.items():
-                edges[key] += [Part(key, scale_box(box), largest) for box, largest in own]
+                edges[key] += [PulledPart(key, scale_box(box), largest) for box, largest in own]
             for batch in recipe.batches:
                 await each(batch, lambda job, factors: self._fill(job, factors, edges, snapshot))
 
@@ -102,7 +106,7 @@ class Computation:
             if key in self.recipe.offers.entries
         }
 
-    def _measure(self, job: Job, factors: dict[str, torch.Tensor]) -> None:
+    def _measure(self, job: ComputedTensor, factors: dict[str, torch.Tensor]) -> None:
         for shard, edge in job.edges:
             covered = scale_box(edge)
             largest = self._tensors[job.name][shard].new_empty(covered.shape, dtype=torch.float32)
@@ -111,7 +115,11 @@ class Computation:
             self._edges[PEAKS + job.name].append((edge, largest.cpu()))
 
     def _fill(
-        self, job: Job, factors: dict[str, torch.Tensor], edges: dict[str, list[Part]], snapshot: ShardBuffer
+        self,
+        job: ComputedTensor,
+        factors: dict[str, torch.Tensor],
+        edges: dict[str, list[PulledPart]],
+        snapshot: ShardBuffer,
     ) -> None:
         name, entries = job.name, snapshot.layout.entries
         for shard, region in job.regions:
@@ -152,7 +160,7 @@ class Computation:
             yield tile, values
 
 
-def _gathered(factor: Factor, parts: list[Part]) -> torch.Tensor:
+def _gathered(factor: Factor, parts: list[PulledPart]) -> torch.Tensor:
     """In its full shape, of which only what this rank's shards depend on is set."""
     first = factor.shards[0]
     if first.tensor.shape == first.global_shape:

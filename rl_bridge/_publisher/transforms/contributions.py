@@ -21,6 +21,8 @@ Posts = dict[str, list[tuple[Box, torch.Tensor]]]  # by key: each offered box, a
 
 
 class Enrol(msgspec.Struct, tag=0):
+    """Tells the first rank what this one offers."""
+
     term: int
     version: int
     member: str
@@ -45,19 +47,23 @@ class Pull(msgspec.Struct, tag=2):
     ticket: bytes
 
 
-class Holders(msgspec.Struct, tag=0):
+class Offerers(msgspec.Struct, tag=0):
+    """The first rank's answer: which ranks offer what."""
+
     offers: dict[str, bytes] = {}
     everyone: bool = False  # no other rank will offer anything for this version
 
 
 class Parts(msgspec.Struct, tag=1):
+    """Says that the parts of a `Pull` have been sent, or why not."""
+
     refusal: str | None = None
     moved: bool = False
 
 
 Request = Enrol | Who | Pull
 requests: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
-replies: msgspec.msgpack.Decoder[Holders | Parts] = msgspec.msgpack.Decoder(Holders | Parts)
+replies: msgspec.msgpack.Decoder[Offerers | Parts] = msgspec.msgpack.Decoder(Offerers | Parts)
 
 
 def pulled(piece: Piece) -> Box:
@@ -78,6 +84,8 @@ class _Sheet:
 
 
 class Board:
+    """The LoRA factors and FP8 maxima that this rank offers to the others, by version."""
+
     def __init__(
         self, membership: Membership, channels: PartChannels, published: Callable[[str], int | None]
     ) -> None:
@@ -144,18 +152,18 @@ class Board:
                     await send(channel, request.ticket, reply)
                 connection.post(Parts() if isinstance(reply, list) else reply)
 
-    def _answer(self, request: Request) -> Holders | Parts | list[torch.Tensor] | None:
+    def _answer(self, request: Request) -> Offerers | Parts | list[torch.Tensor] | None:
         if isinstance(request, Pull):
             return self._parts(request)
         if isinstance(request, Enrol):
             self._enrolled[request.member] = request
             self._membership.changed.notify()
-            return Holders()
+            return Offerers()
         view = self._membership.view
         others = set(view.members if view else ()).difference(request.known)
         there = {m: e.offers for m in others if (e := self._enrolled.get(m)) and e.version >= request.version}
         everyone = all(self._past(member, request.version) for member in others - there.keys())
-        return Holders(there, everyone) if there or everyone else None
+        return Offerers(there, everyone) if there or everyone else None
 
     def _past(self, member: str, version: int) -> bool:
         last = self._published(member)

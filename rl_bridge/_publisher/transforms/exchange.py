@@ -13,21 +13,23 @@ import msgspec
 import torch
 
 from resilience import Box, LayoutError
-from resilience._layout import Layout, Piece, planner
+from resilience._layout import Piece, ShardLayout, planner
 from resilience._membership import Membership, View
 from transport import PeerLost, ProtocolError
 from transport._link import Connection, Service
 from transport._runtime import DTYPES, in_thread, together, unless
 
 from .channels import PartChannels
-from .contributions import Board, Enrol, Holders, Parts, Pull, Request, Who, pulled, replies
+from .contributions import Board, Enrol, Offerers, Parts, Pull, Request, Who, pulled, replies
 from .recipe import Recipe
 
 R = TypeVar("R")
 _Route = dict[str, list[tuple[str, Piece]]]  # by key: each piece, and the member that has it
 
 
-class Part(NamedTuple):
+class PulledPart(NamedTuple):
+    """Values that another rank has sent."""
+
     key: str
     box: Box  # of `tensor`: blocks for maxima, and elements for a factor
     tensor: torch.Tensor
@@ -63,7 +65,7 @@ class Exchange:
                 self._planned_for, self._members, self._route = (term or 0, recipe), members, None
             self._version = version
             enrol = Enrol(term or 0, version, membership.me.id, recipe.offers.encoded)
-            await self._ask(members[0], enrol, Holders)
+            await self._ask(members[0], enrol, Offerers)
             await work()
 
         def changed() -> Awaitable[object]:
@@ -78,7 +80,7 @@ class Exchange:
             "publish again on every rank"
         )
 
-    async def pull(self, keys: Collection[str]) -> list[Part]:
+    async def pull(self, keys: Collection[str]) -> list[PulledPart]:
         """All that this rank lacks of these keys."""
         if not any(key in self._wants.entries for key in keys):
             return []
@@ -99,8 +101,8 @@ class Exchange:
                 await self._connections.popitem()[1].aclose()
 
     @property
-    def _wants(self) -> Layout:
-        return self._planned_for[1].wants if self._planned_for else Layout(())
+    def _wants(self) -> ShardLayout:
+        return self._planned_for[1].wants if self._planned_for else ShardLayout(())
 
     @property
     def _view(self) -> View:
@@ -116,16 +118,16 @@ class Exchange:
     async def _plan(self) -> _Route:
         wants, me = self._wants, self._membership.me
         missing = {name: entry.boxes for name, entry in wants.entries.items()}
-        holders: dict[str, Layout] = {}
+        holders: dict[str, ShardLayout] = {}
 
         def plan(news: dict[str, bytes]) -> planner.Plan:
-            holders.update((member, Layout.decode(data)) for member, data in news.items())
+            holders.update((member, ShardLayout.decode(data)) for member, data in news.items())
             return planner.plan(wants, missing, holders, cast=False, seed=me.id)
 
         while True:
             view, known = self._view, [me.id, *holders]
             self.awaited = set(view.members) - set(known)
-            news = await self._ask(view.members[0], Who(self._term, self._version, known), Holders)
+            news = await self._ask(view.members[0], Who(self._term, self._version, known), Offerers)
             made = await in_thread(functools.partial(plan, news.offers))
             self.awaited = set()
             if not made.missing:
@@ -141,8 +143,8 @@ class Exchange:
                     "offsets, give every rank the same fp8= and lora=, and split all replicas alike"
                 )
 
-    async def _follow(self, route: _Route, keys: Collection[str]) -> list[Part]:
-        parts: list[Part] = []
+    async def _follow(self, route: _Route, keys: Collection[str]) -> list[PulledPart]:
+        parts: list[PulledPart] = []
 
         async def pull_from(member: str, pieces: list[Piece]) -> None:
             membership = self._membership
@@ -158,7 +160,9 @@ class Exchange:
             asked_for = [(pulled(p).shape, DTYPES[self._wants.entries[p.name].dtype]) for p in pieces]
             if [(tensor.shape, tensor.dtype) for tensor in tensors] != asked_for:
                 raise ProtocolError(f"{membership.roster.label(member)} sent other parts than were asked for")
-            parts.extend(Part(p.name, pulled(p), tensor) for p, tensor in zip(pieces, tensors, strict=True))
+            parts.extend(
+                PulledPart(p.name, pulled(p), tensor) for p, tensor in zip(pieces, tensors, strict=True)
+            )
             self.awaited.discard(member)
 
         asked: dict[str, list[Piece]] = {}

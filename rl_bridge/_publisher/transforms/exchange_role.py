@@ -1,6 +1,6 @@
 """A trainer rank on the engine that can also trade with the others."""
 
-from resilience._membership import Member
+from resilience._membership import MemberRecord
 
 from ..._member import Joining
 from ..publishing import Policy, Publishing
@@ -9,8 +9,10 @@ from .contributions import Board
 from .exchange import Exchange
 
 
-class Trading(Publishing):
-    def __init__(self, joining: Joining, me: Member, policy: Policy) -> None:
+class ExchangingPublisher(Publishing):
+    """A trainer rank that also exchanges LoRA factors and FP8 maxima."""
+
+    def __init__(self, joining: Joining, me: MemberRecord, policy: Policy) -> None:
         super().__init__(joining, me, policy)
         channels = PartChannels(self.membership, self.settings)
         self.board = Board(self.membership, channels, self._published)

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 from msgspec.structs import replace
 
-from resilience._layout import Layout, Notes
+from resilience._layout import Notes, ShardLayout
 from resilience._transfer import Describer, Narrowing, ShardBuffer
 
 from ..._weights import Rename, Trained, Weights, Which, adapter_notes, chooser, renamer, trained
@@ -16,12 +16,16 @@ from .recipe import Recipe, recipe
 
 
 class Prepared(NamedTuple):
-    layout: Layout
+    """What one snapshot is made from."""
+
+    layout: ShardLayout
     copied: ShardBuffer
     computation: Computation | None
 
 
 class Pipeline:
+    """Applies a publisher's `rename`, `lora`, `fp8` and `dtype`."""
+
     def __init__(
         self,
         rename: Rename | None,
@@ -37,8 +41,8 @@ class Pipeline:
         self._narrowing = narrowing and (lambda name, own: own if name in exempt else narrowing(name, own))
         self._chosen = None if fp8 is False else chooser(fp8)
         self._describer = Describer(self._narrowing)
-        self._bare: Layout | None = None
-        self._layout: Layout | None = None  # the same, with its notes
+        self._bare: ShardLayout | None = None
+        self._layout: ShardLayout | None = None  # the same, with its notes
         self._recipe: tuple[list[object], Recipe] | None = None
 
     def prepare(self, weights: Weights) -> Prepared:

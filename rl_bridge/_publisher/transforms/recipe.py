@@ -10,8 +10,8 @@ from resilience._layout import (
     FP8,
     SCALES,
     Entry,
-    Layout,
     Shard,
+    ShardLayout,
     disjoint,
     scale_box,
     scale_shape,
@@ -28,7 +28,7 @@ PEAKS = "the FP8 blocks of "  # before a name, the key under which ranks trade i
 
 
 @dataclass
-class Job:
+class ComputedTensor:
     """One tensor that is computed."""
 
     name: str
@@ -40,18 +40,20 @@ class Job:
 
 @dataclass
 class Recipe:
-    layout: Layout
-    batches: list[list[Job]]
-    offers: Layout  # what other ranks may ask this one for
-    wants: Layout
+    """Which tensors a rank computes, and what it offers to and needs from the others."""
+
+    layout: ShardLayout
+    batches: list[list[ComputedTensor]]
+    offers: ShardLayout  # what other ranks may ask this one for
+    wants: ShardLayout
 
 
-def recipe(copied: Layout, trained: Trained, dtypes: Mapping[str, torch.dtype | None]) -> Recipe:
+def recipe(copied: ShardLayout, trained: Trained, dtypes: Mapping[str, torch.dtype | None]) -> Recipe:
     """`dtypes` has the tensors to compute, with None for those to quantise."""
     entries = list(copied.entries.values())
     offers: list[Entry] = []
     wants: list[Entry] = []
-    batches: list[list[Job]] = [[]]
+    batches: list[list[ComputedTensor]] = [[]]
     room = _BATCH_BYTES
     for name, dtype in dtypes.items():
         shards = trained.shards[name]
@@ -60,7 +62,7 @@ def recipe(copied: Layout, trained: Trained, dtypes: Mapping[str, torch.dtype | 
         narrowed_from = None if stored == own else DTYPE_NAMES[own]
         entries.append(Entry(name, DTYPE_NAMES[stored], shape, boxes, narrowed_from))
         regions = [(at, region) for at, box in enumerate(boxes) for region in blocks.regions(box)]
-        job = Job(name, dtype is None, regions)
+        job = ComputedTensor(name, dtype is None, regions)
         if job.quantised:
             if name + SCALES in trained.shards:
                 raise LayoutError(f"the scales of {name!r} would clash with {name + SCALES!r}: rename one")
@@ -86,7 +88,7 @@ def recipe(copied: Layout, trained: Trained, dtypes: Mapping[str, torch.dtype | 
             room = _BATCH_BYTES
         batches[-1].append(job)
         room -= nbytes
-    return Recipe(Layout(entries), batches, Layout(offers), Layout(wants))
+    return Recipe(ShardLayout(entries), batches, ShardLayout(offers), ShardLayout(wants))
 
 
 def _boxes(shards: list[Shard]) -> tuple[Box, ...]:

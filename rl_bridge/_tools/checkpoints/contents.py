@@ -4,7 +4,7 @@ import torch
 from msgspec.structs import replace
 
 from resilience._agreement import catalog
-from resilience._layout import Entry, Layout, is_scale, offers, whole, without
+from resilience._layout import Entry, ShardLayout, is_scale, offers, whole, without
 from resilience._membership import TRAINER, Session, new_id
 from resilience._transfer import ReadClient, Refused
 from transport import TransportError
@@ -26,7 +26,7 @@ class _Asking(Session):
             published = {h.digest: h.member for h in holdings if members[h.member].team == TRAINER}
             copies = {h.digest: h.member for h in holdings if members[h.member].team != TRAINER}
 
-            async def describe(holders: dict[bytes, str]) -> dict[str, Layout]:
+            async def describe(holders: dict[bytes, str]) -> dict[str, ShardLayout]:
                 return {m: await _describe(self, m, digest, settings) for digest, m in holders.items()}
 
             try:
@@ -46,7 +46,7 @@ class _Asking(Session):
             await self.changed.wait(0.5)
 
 
-async def _describe(session: Session, member: str, digest: bytes, settings: Settings) -> Layout:
+async def _describe(session: Session, member: str, digest: bytes, settings: Settings) -> ShardLayout:
     source = await ReadClient.dial(session, member, new_id(), settings)
     try:
         return await source.describe(digest)
@@ -55,7 +55,10 @@ async def _describe(session: Session, member: str, digest: bytes, settings: Sett
 
 
 def _held(
-    manifest: Layout, trainer: dict[str, Layout], generators: dict[str, Layout], dtype: torch.dtype | None
+    manifest: ShardLayout,
+    trainer: dict[str, ShardLayout],
+    generators: dict[str, ShardLayout],
+    dtype: torch.dtype | None,
 ) -> tuple[list[Entry], list[str]]:
     """The tensors that can be had whole, and the names of the others. Tied ones come once."""
     listed, found, lacking = offers(trainer | generators, manifest.entries), [], []

@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from resilience._layout import Layout, Missing, Needs, Use, offers, planner
+from resilience._layout import Missing, Needs, ShardLayout, Use, offers, planner
 
-from ..._member import Held, Part
+from ..._member import CheckedPart, Held
 
 Verdict = Literal["ok", "differs", "unverified"]
 
@@ -30,9 +30,9 @@ class Result(msgspec.Struct):
 
 
 class Pair(NamedTuple):
-    live: Part
+    live: CheckedPart
     holder: str
-    published: Part
+    published: CheckedPart
 
 
 class Pairing(NamedTuple):
@@ -40,7 +40,9 @@ class Pairing(NamedTuple):
     missing: Missing  # what these holders lack
 
 
-def pairing(wanted: Layout, needs: Needs, missing: Missing, holders: Mapping[str, Layout]) -> Pairing:
+def pairing(
+    wanted: ShardLayout, needs: Needs, missing: Missing, holders: Mapping[str, ShardLayout]
+) -> Pairing:
     """A fetch's plan cuts the weights into parts, and each is paired with every copy that the trainer has."""
     plan = planner.plan(wanted, missing, holders, cast=True, seed=wanted.digest.hex(), needs=needs)
     uses = [use for reads in plan.reads.values() for use in reads]
@@ -58,7 +60,11 @@ def pairing(wanted: Layout, needs: Needs, missing: Missing, holders: Mapping[str
             for holder, dtype, theirs, common in copies:
                 cast = None if entry.dtype == dtype else entry.dtype
                 pairs += [
-                    Pair(Part(entry.name, ours, box, cast), holder, Part(piece.name, theirs, box, cast))
+                    Pair(
+                        CheckedPart(entry.name, ours, box, cast),
+                        holder,
+                        CheckedPart(piece.name, theirs, box, cast),
+                    )
                     for ours, held in enumerate(entry.boxes)
                     if (box := held.intersect(common))
                 ]
@@ -94,8 +100,8 @@ class Account:
         held: Held,
         everything: Missing,
         paired: Pairing,
-        live: Mapping[Part, int],
-        published: Mapping[str, Mapping[Part, int]],
+        live: Mapping[CheckedPart, int],
+        published: Mapping[str, Mapping[CheckedPart, int]],
     ) -> bool:
         """Take in the checksums that have come, and say whether that was progress."""
         compared = []

@@ -9,7 +9,7 @@ from resilience._membership import LEFT, SILENT, TRAINING, Roster, records, team
 from transport import ProtocolError
 
 from ..._job import GroupTraffic, InboxStatistics, Observer, Role, decoded, describe, rollouts
-from ..._member import RECENT, STATUS, Departure, Report, lag
+from ..._member import RECENT, STATUS, Departure, MemberReport, lag
 
 
 class GroupStatus(msgspec.Struct):
@@ -60,15 +60,15 @@ class Status(msgspec.Struct):
 
 
 async def status(observer: Observer) -> Status:
-    async def ask(member: records.Member) -> Report | None:
+    async def ask(member: records.MemberRecord) -> MemberReport | None:
         try:
-            return decoded(await observer.ask(member, STATUS), Report)
+            return decoded(await observer.ask(member, STATUS), MemberReport)
         except ProtocolError:
             if member.team.startswith(TRAINING):  # it keeps no report, and its refusal shows that it is alive
                 return None
             raise
 
-    async def ask_inbox(inbox: records.Member) -> dict[str, GroupTraffic]:
+    async def ask_inbox(inbox: records.MemberRecord) -> dict[str, GroupTraffic]:
         return decoded(await observer.ask(inbox, rollouts.STATUS), InboxStatistics).groups
 
     await observer.refresh()
@@ -79,7 +79,7 @@ async def status(observer: Observer) -> Status:
     return found
 
 
-def summarise(roster: Roster, reports: Mapping[str, Report], errors: Mapping[str, str]) -> Status:
+def summarise(roster: Roster, reports: Mapping[str, MemberReport], errors: Mapping[str, str]) -> Status:
     teams = sorted(roster.teams)
     members = [
         row
@@ -99,7 +99,7 @@ def summarise(roster: Roster, reports: Mapping[str, Report], errors: Mapping[str
     )
 
 
-def _group(roster: Roster, team: str, reports: Mapping[str, Report]) -> GroupStatus:
+def _group(roster: Roster, team: str, reports: Mapping[str, MemberReport]) -> GroupStatus:
     present, view, progress = roster.teams[team], roster.views.get(team), roster.progress.get(team)
     seen = [describe(roster, member) for member in present.values()]
     first = next((member for member in seen if member.state == "active"), seen[0])
@@ -127,7 +127,9 @@ def _group(roster: Roster, team: str, reports: Mapping[str, Report]) -> GroupSta
     )
 
 
-def _member(roster: Roster, record: records.Member, report: Report | None, error: str | None) -> MemberStatus:
+def _member(
+    roster: Roster, record: records.MemberRecord, report: MemberReport | None, error: str | None
+) -> MemberStatus:
     seen = describe(roster, record)
     row = MemberStatus(seen.group, seen.rank, seen.state, seen.address, error)
     if report:

@@ -9,13 +9,13 @@ import anyio
 import msgspec
 
 from resilience import LayoutError
-from resilience._layout import Layout, Needs, needs
-from resilience._membership import TRAINER, TRAINING, Member, Stamp
+from resilience._layout import Needs, ShardLayout, needs
+from resilience._membership import TRAINER, TRAINING, MemberRecord, Stamp
 from transport import ProtocolError
 from transport._runtime import in_thread
 
 from ..._job import Observer, decoded, describe, observing
-from ..._member import CHECKSUMS, HOLDINGS, LAYOUT, Checksums, Held, Holdings, Part, Question
+from ..._member import CHECKSUMS, HOLDINGS, LAYOUT, CheckedPart, Checksums, Held, Holdings, Question
 from .comparison import Account, Pairing, Result, conclude, pairing
 
 # Of one question, which so stays far below the frame limit, and ends soon after its asker has gone.
@@ -32,17 +32,17 @@ def verify(url: str, *, token: str | bytes | None = None, timeout: float = 5.0) 
 class _Order:
     """What one member is asked about one version, and what it says."""
 
-    parts: dict[Part, None] = field(default_factory=dict)
-    sums: dict[Part, int] = field(default_factory=dict)
+    parts: dict[CheckedPart, None] = field(default_factory=dict)
+    sums: dict[CheckedPart, int] = field(default_factory=dict)
     stopped: str | None = None
 
 
 class _Verifying:
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
-        self._members: dict[str, Member] = {}
+        self._members: dict[str, MemberRecord] = {}
         self._lost: dict[str, str] = {}  # those that have failed to answer are not asked again
-        self._layouts: dict[bytes, Layout] = {}
+        self._layouts: dict[bytes, ShardLayout] = {}
 
     async def run(self) -> Result:
         observer = self._observer
@@ -135,7 +135,7 @@ class _Verifying:
         """What each member holds, as far as its layouts are known."""
         observer = self._observer
 
-        async def ask(member: Member) -> Holdings:
+        async def ask(member: MemberRecord) -> Holdings:
             holdings = decoded(await observer.ask(member, HOLDINGS), Holdings)
             for digest in {digest for held in holdings.versions for digest in _digests(held)}:
                 if digest not in self._layouts and (encoded := await observer.ask(member, LAYOUT, digest)):
@@ -150,7 +150,7 @@ class _Verifying:
     async def _collect(self, orders: dict[str, dict[Held, _Order]]) -> None:
         observer = self._observer
 
-        async def ask(member: Member) -> None:
+        async def ask(member: MemberRecord) -> None:
             for held, order in orders[member.id].items():
                 for parts in _batches(sorted(order.parts, key=lambda part: (part.name, part.box.offset))):
                     question = msgspec.msgpack.encode(Question(held, parts))
@@ -164,7 +164,7 @@ class _Verifying:
         errors = (await observer.each(self._reachable(orders), ask))[1]
         self._lost |= errors
 
-    def _reachable(self, ids: Iterable[str]) -> list[Member]:
+    def _reachable(self, ids: Iterable[str]) -> list[MemberRecord]:
         return [self._members[i] for i in ids if i not in self._lost]
 
 
@@ -183,9 +183,9 @@ def _sources(holdings: dict[str, Holdings]) -> dict[Stamp, dict[str, Held]]:
     return sources
 
 
-def _layout(encoded: bytes, digest: bytes) -> Layout:
+def _layout(encoded: bytes, digest: bytes) -> ShardLayout:
     try:
-        layout = Layout.decode(encoded)
+        layout = ShardLayout.decode(encoded)
     except LayoutError as error:
         raise ProtocolError(str(error)) from None
     if layout.digest != digest:
@@ -193,7 +193,7 @@ def _layout(encoded: bytes, digest: bytes) -> Layout:
     return layout
 
 
-def _batches(parts: list[Part]) -> Iterator[list[Part]]:
+def _batches(parts: list[CheckedPart]) -> Iterator[list[CheckedPart]]:
     start = elements = 0
     for end, part in enumerate(parts, 1):
         elements += part.box.numel

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from resilience import Box
-from resilience._layout import Layout, disjoint, offers, planner
+from resilience._layout import ShardLayout, disjoint, offers, planner
 from resilience._transfer import _WORTH
 
 from .model import Model
@@ -104,7 +104,7 @@ def forecast(model: Model, trainer: Parallel, generator: Parallel, rates: Rates)
     )
 
 
-def _side(parallel: Parallel, layouts: Sequence[Layout]) -> Side:
+def _side(parallel: Parallel, layouts: Sequence[ShardLayout]) -> Side:
     ranks = [Rank(rank // parallel.per_host, layout.nbytes) for rank, layout in enumerate(layouts)]
     return Side(parallel, parallel.hosts, max(rank.weight_bytes for rank in ranks), ranks)
 
@@ -118,7 +118,9 @@ class _Chain:
     hops: int = 0
 
 
-def _route(holders: Mapping[str, Layout], wanted: Sequence[Layout], senders: Side, receivers: Side) -> int:
+def _route(
+    holders: Mapping[str, ShardLayout], wanted: Sequence[ShardLayout], senders: Side, receivers: Side
+) -> int:
     """Fill in what each rank sends and receives, if they arrive in order. Returns the longest chain's hops."""
     chains: dict[bytes, _Chain] = {}
     host = _Host(0)
@@ -133,7 +135,9 @@ def _route(holders: Mapping[str, Layout], wanted: Sequence[Layout], senders: Sid
             rank.pieces, chain.last = chain.last.pieces, rank
         else:
             # A copy, so that what a layout caches for each of its names is not kept for every rank.
-            shares = list(planner.shares(Layout.decode(layout.encoded), holders, seed=layout.digest.hex()))
+            shares = list(
+                planner.shares(ShardLayout.decode(layout.encoded), holders, seed=layout.digest.hex())
+            )
             nbytes, shared = host.take(shares)
             direct = nbytes - Counter({holder: n for holder, n in shared.items() if n >= _WORTH})
             rank.pieces = sum(share.pieces for share in shares)
@@ -175,7 +179,7 @@ def _links(name: str, direction: str, side: Side, rate: float) -> list[Link]:
     return [Link(name, host, direction, nbytes, nbytes / rate) for host, nbytes in totals.items()]
 
 
-def _distinct_bytes(layouts: frozenset[Layout], tied: dict[str, str]) -> int:
+def _distinct_bytes(layouts: frozenset[ShardLayout], tied: dict[str, str]) -> int:
     """What these ranks want, with each element counted once."""
     if len(layouts) == 1:
         return next(iter(layouts)).nbytes

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from resilience import Box, split
-from resilience._layout import Kind, Layout, Names, whole
+from resilience._layout import Kind, Names, ShardLayout, whole
 
 from ...models import Cut, Section
 from .files import PlanError
@@ -114,7 +114,7 @@ class Placement:
         self._forms = list(forms)
         self._index, self._layers, self._experts = np.array(rows).T
 
-    def layouts(self, parallel: Parallel) -> list[Layout]:
+    def layouts(self, parallel: Parallel) -> list[ShardLayout]:
         """By rank. Ranks that hold the same share one."""
         p, layers, experts = parallel, int(self._layers.max()) + 1, int(self._experts.max()) + 1
         if p.pp > max(1, layers):
@@ -132,9 +132,9 @@ class Placement:
             return Names(self._names[here]), self._index[here]
 
         @functools.cache
-        def layout(stage: int, dense: _Seat, sparse: _Seat) -> Layout:
+        def layout(stage: int, dense: _Seat, sparse: _Seat) -> ShardLayout:
             kinds = [_kind(form, sparse if form.expert else dense, p.pp) for form in self._forms]
-            return Layout.of(*select(stage, sparse.ep[0]), kinds)
+            return ShardLayout.of(*select(stage, sparse.ep[0]), kinds)
 
         # Expert parallelism takes its ranks from tp first, then from fsdp, then from dp.
         of_tp = math.gcd(p.ep, p.tp)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from resilience._membership import (
     Cause,
-    Member,
     MemberDump,
     MemberEvent,
     MemberOwner,
+    MemberRecord,
     MemberRecorder,
     Roster,
     Witness,
@@ -113,10 +113,10 @@ def from_job(url: str, timeout: float) -> Evidence:
     return evidence
 
 
-def _listed(roster: Roster, silent: list[Member]) -> list[MemberEvent]:
+def _listed(roster: Roster, silent: list[MemberRecord]) -> list[MemberEvent]:
     """The roster as a member would have recorded it. It speaks for those whom no live member has known."""
     recorder = MemberRecorder(MemberOwner("", ""))
-    witness = Witness(recorder, Member("", "", None, 1))
+    witness = Witness(recorder, MemberRecord("", "", None, 1))
     witness.connected(roster)
     for member in roster.departed.values():
         witness.note_departure(member, member.gone or "")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from resilience._membership import TRAINER, TRAINING, Cause, Member, MemberDump, MemberEvent, Stamp
+from resilience._membership import TRAINER, TRAINING, Cause, MemberDump, MemberEvent, MemberRecord, Stamp
 from transport._link import LEASE
 from transport._runtime.recorder import DONE, FAILED
 
@@ -42,7 +42,7 @@ class Actor:
     def label(self) -> str:
         if not self.id and self.rank is None:  # the evidence does not say which
             return f"a rank of group {self.team!r}" if self.generates else "a trainer rank"
-        return Member(self.id, self.team, self.rank, self.world_size).label
+        return MemberRecord(self.id, self.team, self.rank, self.world_size).label
 
     @property
     def generates(self) -> bool:

@@ -6,7 +6,7 @@ import pytest
 
 from bench.ntp.__main__ import main
 from bench.ntp.measure import Trace
-from resilience.ntp._gradients import Event
+from resilience.ntp._gradients import BucketEvent
 from tests.rl_bridge.models import tiny
 
 
@@ -41,7 +41,7 @@ def test_only_bytes_before_the_senders_last_gradient_count():
     ]
     first += [(5, "reshard", 1, 20), (6, "gradient", 2, 0), (7, "all-reduce", 1, 7), (8, "reshard", 2, 3)]
     second = [(1, "gradient", 0, 0), (2, "reshard", 0, 4000), (4, "reshard back", 0, 500)]
-    trace = Trace.of([[Event(*event) for event in events] for events in (first, second)])
+    trace = Trace.of([[BucketEvent(*event) for event in events] for events in (first, second)])
     assert trace == Trace(out=4123, out_begun=120, out_done=100, back=530, back_begun=30)
 
 

@@ -19,7 +19,7 @@ from rich.console import Console
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
-from resilience.ntp._state import State
+from resilience.ntp._state import TrainingState
 from rl_bridge._tools.cli import app
 from rl_bridge._tools.demo.messages import DemoError, Job
 from rl_bridge._tools.demo.ntp import charts as _charts
@@ -124,14 +124,14 @@ def test_at_tp_1_the_whole_replica_is_lost_and_comes_back(story, folder, capsys)
 
 def train_forgetfully(parent, job: Job, script: Script, replica, rank, doomed):
     """A rank whose rebuilt optimizer has the wrong decay for its first moment."""
-    adopt = State.adopt
+    adopt = TrainingState.adopt
 
     def forget(self, contents, source):
         adopt(self, contents, source)
         if any(item.key for item in contents.items):
             self.optimizer.param_groups[0]["betas"] = 0.8, 0.999
 
-    State.adopt = forget
+    TrainingState.adopt = forget
     return _rank.train(parent, job, script, replica, rank, doomed)
 
 

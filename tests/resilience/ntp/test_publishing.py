@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from resilience import ntp
-from resilience.ntp._groups import Groups
+from resilience.ntp._groups import ProcessGroups
 from rl_bridge.blocking import Publisher, Subscriber
 from tests.procs import until
 from tests.resilience.ntp.rig import Rank, Run, barrier, die, once, reference, start, start_all
@@ -63,7 +63,7 @@ def publish_as_some_miss_the_commit(parent, url, seat):
 
         while trainer.steps < 5:
             if (me, trainer.steps) == (0, 2):
-                once(Groups, "total", lose_it_and_a_rank)
+                once(ProcessGroups, "total", lose_it_and_a_rank)
             trainer.step(mlp.compute)
             update = publisher.publish(trainer.shards(), version=trainer.steps)
             if me and trainer.steps == 3:

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from resilience import GroupChanged, LayoutError, RunFinished, _collectives, ntp
 from resilience._membership.records import MEETING
 from resilience.ntp import _regrouping
-from resilience.ntp._groups import Groups
+from resilience.ntp._groups import ProcessGroups
 from resilience.ntp._regrouping import Regrouping
 from rl_bridge.blocking import Coordinator, Job
 from tests.chaos.leaks import usage
@@ -70,7 +70,7 @@ def roll_forward(parent, url, seat):
         attempts.append(step.index)
         mlp.compute(step)
         if step.index in (2, STEPS - 1):
-            once(Groups, "total", only_the_first_hears)
+            once(ProcessGroups, "total", only_the_first_hears)
 
     with mlp.trainer_for(url, **seat) as trainer:
         return run(trainer, compute=compute), attempts
@@ -94,7 +94,7 @@ def apply_and_die(parent, url, seat):
             until(lambda: trainer._core.ended)
             raise ntp.CollectiveError("lost")
 
-        once(Groups, "total", lose_it_and_the_other)
+        once(ProcessGroups, "total", lose_it_and_the_other)
         return losses + run(trainer)
 
 
@@ -127,7 +127,7 @@ def test_ctrl_c_between_commit_and_update_does_not_leave_a_rank_behind(spawn, ur
 
 def test_a_commit_that_gives_garbage_applies_nothing(url):
     with mlp.trainer_for(url) as trainer:
-        once(Groups, "total", lambda call: [0.0 for _ in call()])
+        once(ProcessGroups, "total", lambda call: [0.0 for _ in call()])
         assert run(trainer) == EXPECTED
 
 
@@ -154,7 +154,7 @@ def diverge(parent, url, seat):
 
     with mlp.trainer_for(url, **seat) as trainer:
         if seat["rank"]:
-            once(Groups, "total", lose_the_answer)
+            once(ProcessGroups, "total", lose_the_answer)
         losses, membership = run(trainer, 2, compute), trainer._core.membership
         return losses, membership.roster.members[membership.me.id] == membership.me
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from resilience import LayoutError
 from resilience.ntp import Split, unit_map
 from resilience.ntp._batches import deal
-from resilience.ntp._units import Cut, Seat
+from resilience.ntp._units import FusedSplit, Seat
 
 
 @st.composite
@@ -37,7 +37,7 @@ def test_each_degree_is_balanced_and_the_fewest_units_move_between_any_two(units
 @given(st.integers(1, 8), st.integers(1, 5), degrees())
 def test_a_rank_holds_the_kv_heads_of_its_query_heads_and_one_rank_owns_each(kv_heads, group, degrees):
     full, degree, _ = degrees
-    cut = Cut((Split(0, kv_heads, kv_heads * group, group),))
+    cut = FusedSplit((Split(0, kv_heads, kv_heads * group, group),))
     seats = [Seat(full, degree, rank) for rank in range(degree)]
     held, owned = sets(map(cut.held, seats)), sets(map(cut.owned, seats))
     assert held == [{h // group for h in heads} for heads in sets(unit_map(kv_heads * group, full, degree))]

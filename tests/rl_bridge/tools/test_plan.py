@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from resilience._layout.boxes import whole
 from resilience._layout.checks import check
-from resilience._layout.layout import Layout
+from resilience._layout.layout import ShardLayout
 from resilience._layout.manifest import merge
 from resilience._layout.planner import everything, plan
 from rl_bridge import models
@@ -125,7 +125,7 @@ def test_a_layout_covers_the_model_and_the_command_counts_what_the_planner_would
     config = {"model_type": "kimi_k2", **SMALL, **LATENT}
     model = build(config, {})
     held = {str(rank): layout for rank, layout in enumerate(Placement(model).layouts(Parallel.parse(spec)))}
-    assert all(Layout(layout.entries.values()).encoded == layout.encoded for layout in held.values())
+    assert all(ShardLayout(layout.entries.values()).encoded == layout.encoded for layout in held.values())
     for name in (name for name in model.tensors if ".experts." in name):
         count = torch.zeros(model.tensors[name].shape)
         for box in (b for lay in held.values() if name in lay.entries for b in lay.entries[name].boxes):

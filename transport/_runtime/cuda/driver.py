@@ -20,6 +20,8 @@ PRIORITY = -1  # above the application's own work, so that a transfer is not sta
 
 
 class CudaError(TransportError):
+    """A call into the CUDA driver has failed."""
+
     def __init__(self, message: str, status: str = "") -> None:
         super().__init__(message)
         self.status = status

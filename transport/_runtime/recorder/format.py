@@ -60,6 +60,8 @@ E = TypeVar("E", bound=Event)
 
 
 class Header(msgspec.Struct, Generic[O], frozen=True):
+    """The first line of a dump."""
+
     format: int
     owner: O
     host: str
@@ -80,6 +82,8 @@ class _Trailer(msgspec.Struct, forbid_unknown_fields=True):
 
 @dataclass(frozen=True)
 class Dump(Generic[O, E]):
+    """One flight recorder's file, read back."""
+
     header: Header[O]
     events: list[E]  # oldest first
     whole: bool = True

@@ -27,6 +27,8 @@ _TELLING = 8  # so many characters of a token are not in a text by chance
 
 @dataclass
 class Total:
+    """The sum of all operations of one kind and outcome."""
+
     count: int = 0
     seconds: float = 0.0
     bytes: int = 0
@@ -163,6 +165,8 @@ class Recorder(BaseRecorder[Event]):
 
 
 class Operation(Generic[E]):
+    """Records an event for as long as a `with` block lasts."""
+
     __slots__ = ("_event", "_recorder")
 
     def __init__(self, recorder: BaseRecorder[E], event: E) -> None:

@@ -62,6 +62,8 @@ _terms, _handles, _invitations = map(msgspec.msgpack.Decoder, (_Terms, _Handle, 
 
 
 class Nixl(OneSidedBackend):
+    """One-sided reads through NIXL."""
+
     rank = 30
 
     def __init__(self) -> None:

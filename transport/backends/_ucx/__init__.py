@@ -23,7 +23,7 @@ from .._payload import Chunk, Payload
 from . import library
 from .context import context_for, devices_near
 from .endpoints import Range
-from .worker import Worker
+from .worker import UcxWorker
 
 _COPIED_CHUNK = 4 << 20  # stays in the cache, where the processor moves the bytes
 _RDMA_CHUNK = 32 << 20
@@ -40,11 +40,13 @@ _terms = msgspec.msgpack.Decoder(_Terms)
 
 
 class Ucx(Backend):
+    """Messages through UCX."""
+
     rank = 20
 
     def __init__(self) -> None:
         self._side: socket.socket | None = None
-        self._worker: Worker | None = None
+        self._worker: UcxWorker | None = None
         self._busy = threading.Lock()  # only the interpreter's exit contends for it
         self._pid = os.getpid()
         self._aborted = False
@@ -74,7 +76,7 @@ class Ucx(Backend):
         with self._busy, self._on_device():
             try:
                 context = context_for(ucx, options, users, self.device)
-                self._worker = Worker(ucx, context, self._side, setup)
+                self._worker = UcxWorker(ucx, context, self._side, setup)
             except ucx.UCXError as error:
                 raise BackendUnavailable(
                     f"UCX does not start ({error}); check its settings: {users}"
@@ -155,7 +157,7 @@ class Ucx(Backend):
         self._slots.clear()
 
     @contextlib.contextmanager
-    def _transfer(self) -> Iterator[Worker]:
+    def _transfer(self) -> Iterator[UcxWorker]:
         with self._busy:
             if self._aborted or not self._worker:
                 raise PeerLost("its connection closed")
@@ -190,7 +192,7 @@ def _bytes(tensor: torch.Tensor) -> Range:
     return tensor.numpy().data if tensor.is_cpu else tensor
 
 
-def _lengths(worker: Worker, chunk: Chunk) -> list[int]:
+def _lengths(worker: UcxWorker, chunk: Chunk) -> list[int]:
     """The lengths of the messages that carry a chunk."""
     lengths: list[int] = []
     left = chunk.nbytes

@@ -23,6 +23,8 @@ _PLAIN = (c_uint64 * 16)()  # a ucp_request_param_t with no field set
 
 
 class Address(ctypes.Structure):
+    """A socket address, as UCX takes it."""
+
     _fields_ = (("addr", ctypes.c_char_p), ("addrlen", c_uint))
 
     @classmethod
@@ -45,6 +47,8 @@ class _EndpointAttributes(ctypes.Structure):
 
 
 class EndpointParams(ctypes.Structure):
+    """UCX's `ucp_ep_params_t`."""
+
     CONNECT = 1 << 1 | 1 << 2 | 1 << 4 | 1 << 5  # err_mode, err_handler, sockaddr, flags
     ACCEPT = 1 << 1 | 1 << 2 | 1 << 6  # err_mode, err_handler, conn_request
     CLIENT_SERVER = 1
@@ -97,7 +101,7 @@ def _address(memory: Range) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
-class Request:
+class UcxRequest:
     """An operation, which keeps its memory alive. `outcome` is a status, or a handle if it is positive."""
 
     def __init__(self, outcome: int, memory: object = None) -> None:
@@ -120,11 +124,15 @@ class Request:
             self._outcome = 0
 
 
-def receive(worker: int, memory: Range, tag: int, mask: int = (1 << 64) - 1) -> Request:
-    return Request(ucp().ucp_tag_recv_nbx(worker, _address(memory), len(memory), tag, mask, _PLAIN), memory)
+def receive(worker: int, memory: Range, tag: int, mask: int = (1 << 64) - 1) -> UcxRequest:
+    return UcxRequest(
+        ucp().ucp_tag_recv_nbx(worker, _address(memory), len(memory), tag, mask, _PLAIN), memory
+    )
 
 
 class Endpoint:
+    """One UCX connection."""
+
     def __init__(self, worker: int, params: EndpointParams) -> None:
         params.err_mode, params.err_handler = _PEER_ERRORS, _ignore_error
         self._handle = c_void_p()
@@ -143,9 +151,9 @@ class Endpoint:
             raise PeerLost(f"UCX has lost the connection: {status_text(status)}")
         return int.from_bytes(bytes(attributes.remote[2:4]))
 
-    def say(self, words: bytes) -> Request:
+    def say(self, words: bytes) -> UcxRequest:
         """Send on the endpoint's stream which, unlike a tagged message, tells the peer who is speaking."""
-        return Request(ucp().ucp_stream_send_nbx(self._handle, words, len(words), _PLAIN), words)
+        return UcxRequest(ucp().ucp_stream_send_nbx(self._handle, words, len(words), _PLAIN), words)
 
     def heard(self) -> bytes | None:
         """What has arrived on the stream: empty if the endpoint has failed, and None if nothing has yet."""
@@ -157,11 +165,11 @@ class Endpoint:
         ucp().ucp_stream_data_release(self._handle, data)
         return words
 
-    def send(self, memory: Range, tag: int) -> Request:
-        return Request(
+    def send(self, memory: Range, tag: int) -> UcxRequest:
+        return UcxRequest(
             ucp().ucp_tag_send_nbx(self._handle, _address(memory), len(memory), tag, _PLAIN), memory
         )
 
     def close(self) -> None:
         """Start to fail its transfers, without waiting for the peer."""
-        Request(ucp().ucp_ep_close_nb(self._handle, 0)).release()  # UCP_EP_CLOSE_MODE_FORCE
+        UcxRequest(ucp().ucp_ep_close_nb(self._handle, 0)).release()  # UCP_EP_CLOSE_MODE_FORCE

@@ -33,7 +33,7 @@ class _ListenerAttributes(ctypes.Structure):
     _fields_ = (("field_mask", c_uint64), ("sockaddr", ctypes.c_ubyte * 128))
 
 
-class Listener:
+class UcxListener:
     """Binds one address, and admits the one peer whose first words are the secret."""
 
     def __init__(self, worker: Any, host: str, secret: bytes) -> None:

@@ -13,8 +13,8 @@ import msgspec
 from ..._runtime import BackendUnavailable, PeerLost, msgpack
 from .._base import Setup
 from .context import Context
-from .endpoints import Endpoint, Range, Request, receive
-from .listener import Listener
+from .endpoints import Endpoint, Range, UcxRequest, receive
+from .listener import UcxListener
 
 T = TypeVar("T")
 _SECRET = 16
@@ -31,7 +31,7 @@ class _Invitation(msgspec.Struct):
 _invitations = msgspec.msgpack.Decoder(_Invitation)
 
 
-class Worker:
+class UcxWorker:
     """Used by one thread at a time, and UCX runs only while that thread waits here.
 
     The context's lock is held for each call into UCX, and never while waiting for the peer.
@@ -49,7 +49,7 @@ class Worker:
         side.setblocking(False)
         self._poll.register(side, select.POLLRDHUP)
         self._endpoint: Endpoint | None = None
-        self._pending: dict[int, Request] = {}
+        self._pending: dict[int, UcxRequest] = {}
         self._first_tag = 0
         self.posted = 0
         """The number of the next message."""
@@ -57,7 +57,7 @@ class Worker:
     def accept(self) -> None:
         host, secret = self._setup.local_host, secrets.token_bytes(_SECRET)
         with self._lock:
-            listener = Listener(self._worker, host, secret)
+            listener = UcxListener(self._worker, host, secret)
         try:
             self._setup.exchange(msgspec.msgpack.encode(_Invitation(host, listener.port, secret)))
             self._endpoint = self._wait(listener.admitted)
@@ -96,7 +96,7 @@ class Worker:
         with self._lock:
             self._add(receive(self._worker.handle, memory, self._tag(self.posted)))
 
-    def _add(self, request: Request) -> None:
+    def _add(self, request: UcxRequest) -> None:
         self._pending[self.posted] = request
         self.posted += 1
 

@@ -12,7 +12,7 @@ import msgspec
 from transport import PeerLost, TransportError
 from transport._runtime import Signal, Tasks
 
-from ..base import QUIET, Changes, Record, Txn
+from ..base import QUIET, Record, StoreChanges, Txn
 from .gateway import Gateway, NoSuchLease
 from .url import Location
 
@@ -68,6 +68,8 @@ class _Lease(msgspec.Struct):
 
 
 class Client:
+    """Requests and watches for one job's keys, on one etcd node."""
+
     def __init__(self, gateway: Gateway, prefix: str, patience: float) -> None:
         self.gateway = gateway
         self.error: Exception | None = None
@@ -119,11 +121,11 @@ class Client:
         if self.error:
             raise self.error.with_traceback(None)
 
-    def follow(self, deliver: Callable[[Changes], None]) -> None:
+    def follow(self, deliver: Callable[[StoreChanges], None]) -> None:
         self.tasks.start(self._watch, self._others, deliver)
         self.tasks.start(self._ping)
 
-    def follow_quiet(self, deliver: Callable[[Changes], None]) -> None:
+    def follow_quiet(self, deliver: Callable[[StoreChanges], None]) -> None:
         if not self.error:
             self.tasks.start(self._watch, self._quiet, deliver)
 
@@ -217,10 +219,10 @@ class Client:
             else:
                 await self.get("")
 
-    async def _watch(self, keys: dict[str, bytes], deliver: Callable[[Changes], None]) -> None:
+    async def _watch(self, keys: dict[str, bytes], deliver: Callable[[StoreChanges], None]) -> None:
         while True:
             contents = await self._call("kv/range", keys, _Range)
-            deliver(Changes(contents.header.revision, self._records(contents.kvs), reset=True))
+            deliver(StoreChanges(contents.header.revision, self._records(contents.kvs), reset=True))
             request = {"create_request": keys | {"start_revision": contents.header.revision + 1}}
             async with contextlib.aclosing(self.gateway.stream("watch", request, _Watched)) as stream:
                 async for message in stream:
@@ -229,7 +231,7 @@ class Client:
                     if message.canceled:
                         raise PeerLost(f"{self.gateway.name} ended the watch: {message.cancel_reason}")
                     if pairs := [event.kv for event in message.events]:
-                        deliver(Changes(pairs[-1].mod_revision, self._records(pairs)))
+                        deliver(StoreChanges(pairs[-1].mod_revision, self._records(pairs)))
                 else:
                     raise PeerLost(f"{self.gateway.name} ended the watch")
 

@@ -17,7 +17,7 @@ import httpcore  # noqa: F401  # httpx would import it on the I/O thread
 
 from transport import ProtocolError
 
-from ..base import Changes, Put, Record, Store, Txn
+from ..base import Put, Record, Store, StoreChanges, Txn
 from .client import Client
 from .url import Location
 
@@ -33,11 +33,13 @@ class _Held:
 
 
 class EtcdStore(Store):
+    """A connection to etcd as a job's store."""
+
     def __init__(self, client: Client) -> None:
         self.local_host = client.gateway.local_host
         self._client = client
         self._since = time.monotonic()
-        self._events: deque[Changes] = deque()
+        self._events: deque[StoreChanges] = deque()
         self._revision = 0
         self._records: dict[str, Record] = {}
         self._held: dict[int, _Held] = {}
@@ -79,7 +81,7 @@ class EtcdStore(Store):
     async def commit(self, txn: Txn) -> int | None:
         return await self._client.commit(txn)
 
-    async def changes(self) -> Changes:
+    async def changes(self) -> StoreChanges:
         await self._client.changed.until(lambda: self._events or self._client.error)
         if not self._events:
             self._client.check()
@@ -93,7 +95,7 @@ class EtcdStore(Store):
         return await self._client.read_quiet()
 
     def watch_quiet(self) -> None:
-        self._client.follow_quiet(lambda changes: self._queue(Changes(self._revision, changes.records)))
+        self._client.follow_quiet(lambda changes: self._queue(StoreChanges(self._revision, changes.records)))
 
     def overdue(self, lease: int) -> bool:
         return lease in (self._overdue or ())
@@ -119,7 +121,7 @@ class EtcdStore(Store):
             held.refreshed = time.monotonic()
         return True
 
-    def _deliver(self, changes: Changes) -> None:
+    def _deliver(self, changes: StoreChanges) -> None:
         if changes.reset:
             self._records = {}
         for key, record in changes.records.items():
@@ -131,9 +133,9 @@ class EtcdStore(Store):
         if changes.reset or len(records) < len(changes.records):
             self._suspect()
         if changes.reset or records:
-            self._queue(Changes(changes.revision, records, changes.reset))
+            self._queue(StoreChanges(changes.revision, records, changes.reset))
 
-    def _queue(self, changes: Changes) -> None:
+    def _queue(self, changes: StoreChanges) -> None:
         self._revision = changes.revision
         self._events.append(changes)
         self._client.changed.notify()

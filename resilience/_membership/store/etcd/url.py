@@ -12,6 +12,8 @@ SCHEME = "etcd://"
 
 @dataclass(frozen=True)
 class Location:
+    """What an etcd URL says."""
+
     nodes: tuple[str, ...]
     prefix: str  # ends in a slash, which no job name has, so one job's keys never include another's
     tls: ssl.SSLContext | None

@@ -13,7 +13,7 @@ import numpy as np
 from transport import BackendUnavailable
 from transport.backends._nixl import library as nixl_library
 from transport.backends._ucx import library
-from transport.backends._ucx.listener import Listener
+from transport.backends._ucx.listener import UcxListener
 
 from .end import Absent, End, Move, Prepare, Tensors
 
@@ -49,7 +49,9 @@ async def ucxx(end: End) -> AsyncIterator[Prepare]:
         endpoint = worker.create_endpoint_from_hostname("127.0.0.1", int(port), True)
         finish(endpoint.stream_send(array(secret)))
     else:
-        with contextlib.closing(Listener(worker, "127.0.0.1", secret)) as listener:  # ucxx's has no address.
+        with contextlib.closing(
+            UcxListener(worker, "127.0.0.1", secret)
+        ) as listener:  # ucxx's has no address.
             end.swap(b"%d %b" % (listener.port, secret))
             while not (endpoint := listener.admitted()):
                 worker.progress()

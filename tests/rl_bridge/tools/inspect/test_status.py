@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from resilience._membership.member import Membership, new_id
-from resilience._membership.records import MEMBER, TRAINING, Member
+from resilience._membership.records import MEMBER, TRAINING, MemberRecord
 from rl_bridge import blocking
 from rl_bridge._job.observer import survey
 from rl_bridge._job.text import plain
@@ -98,7 +98,7 @@ def test_training_ranks_are_shown_as_replicas_and_never_verified(url):
         job = stack.enter_context(blocking.Job(url))
         changes = job.watch()
         for rank in range(3):
-            me = Member(new_id(), f"{TRAINING}3", rank, 3, min_world_size=1)
+            me = MemberRecord(new_id(), f"{TRAINING}3", rank, 3, min_world_size=1)
             membership = Membership(url, job_token(None), 60.0, me, None)
             engine.call_blocking(membership.join)
             stack.callback(engine.call_blocking, membership.leave)
