@@ -16,7 +16,7 @@ from resilience._layout import ShardLayout
 from resilience._membership import TRAINER, MemberRecord, Stamp, Team, View, transactions
 from resilience._membership.store import Txn
 from resilience._transfer import CHANGED, DeltaPolicy, Frozen, Lendable, Live, Read, ShardBuffer
-from transport._runtime import Lock, Tasks, within
+from transport._runtime import Lock, Tasks, in_thread, within
 
 from .._member import Counters, Held, Joining, Readable, Role
 from .comparing import Comparer
@@ -55,6 +55,7 @@ class Publishing(Role):
         self._counter: Counter | None = None  # these two on the first rank only
         self._comparer: Comparer | None = None
         self._misses = 0
+        self._published_in: dict[int, View] = {}  # the last version that counted, and its view
         self._closing = self._finished = self._stopped = False
         self._filling: list[int] = []  # the buffer that is being reused, which readers should keep mapped
         self._turn = Lock()
@@ -69,7 +70,7 @@ class Publishing(Role):
         """`take` fills a snapshot, in the memory that it is given if that fits. A timeout discards no full one."""
 
         async def fill() -> tuple[View | None, Snapshot]:
-            await self._admit(version, turn)
+            earlier = await self._admit(version, turn)
             # The weights belong to the run as it is now, whatever happens during the copy.
             seat, tally = self._view, self._team.order
             announced = (
@@ -78,6 +79,11 @@ class Publishing(Role):
             reusable = [self.snapshots.make_room(self._needed, announced)]
             self._filling = [stock.buffer.id for stock in reusable if stock and stock.buffer]
             snapshot = Snapshot(await take(reusable.pop()), version)
+            if earlier and not await in_thread(lambda: earlier.equals(snapshot)):
+                raise ValueError(
+                    f"version {version} was published with other weights, which generators may have: "
+                    "publish these under a new number on every rank"
+                )
             snapshot.sample = await self._replicas.sample(snapshot.holding.stock)
             return seat, snapshot
 
@@ -93,6 +99,7 @@ class Publishing(Role):
             if seat:
                 snapshot.seat(seat.run, seat.term)
                 ticket.delivery.run, ticket.term = seat.run, seat.term
+                self._published_in = {version: seat}
             self._compare(snapshot)
             if seat is None or seat.term == self.retention.term:
                 self.retention.last = version
@@ -101,8 +108,11 @@ class Publishing(Role):
             self.react()
             return ticket
 
-    async def _admit(self, version: int, turn: contextlib.AsyncExitStack) -> None:
-        """Take the turn, check the version's number, and wait until there is room for it."""
+    async def _admit(self, version: int, turn: contextlib.AsyncExitStack) -> Snapshot | None:
+        """Take the turn, check the version's number, and wait until there is room for it.
+
+        Returns the snapshot that it repeats, if this rank still has that.
+        """
         membership = self.membership
         await turn.enter_async_context(self._turn)
         await membership.confirm()
@@ -115,8 +125,11 @@ class Publishing(Role):
                     lambda: membership.error or (membership.store and not membership.roster.settling)
                 )
             await membership.catch_up()
+        earlier, which = None, (self.retention.term, version)
         if self.retention.broken:
             log.warning("version %d cannot become complete: %s", version, self.tracking.why_broken())
+        elif self._interrupted(version):
+            earlier = next((s for s in self.snapshots.all if (s.term, s.version) == which), None)
         elif self.retention.stale(version):
             raise ValueError(f"versions must rise within a run, but {version} follows {self.retention.last}")
         for old in [s for s in self.snapshots.all if isinstance(s.holding, Live)]:
@@ -124,6 +137,16 @@ class Publishing(Role):
             old.let_go()
         await self.changed.until(lambda: self.snapshots.has_room(self._needed) or membership.error)
         membership.check()
+        return earlier
+
+    def _interrupted(self, version: int) -> bool:
+        """Whether a rank has stalled and returned since this version, so that callers were told to repeat it."""
+        then, now, head = self._published_in.get(version), self._view, self.membership.roster.head
+        if not (then and now and then.id != now.id and (then.run, then.term) == (now.run, now.term)):
+            return False
+        # One that is complete can be repeated only while there is a snapshot to compare with.
+        stamp = Stamp(now.run, version)
+        return head is None or head.stamp < stamp or any(s.stamp == stamp for s in self.snapshots.all)
 
     def _compare(self, snapshot: Snapshot) -> None:
         """Start the scan for changes, if some reader is likely to ask for them."""
@@ -194,6 +217,7 @@ class Publishing(Role):
         """What was published while the other ranks were still joining belongs to the term that they form."""
         for snapshot in [s for s in self.snapshots.all if s.term is None]:
             snapshot.seat(view.run, view.term)
+            self._published_in = {snapshot.version: view}
             self.snapshots.all = [s for s in self.snapshots.all if not replaces(snapshot, s)]
         self.tracking.adopt(view)
 

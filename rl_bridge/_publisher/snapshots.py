@@ -6,6 +6,8 @@ from collections.abc import Callable
 from resilience._membership import Stamp
 from resilience._transfer import Frozen, Live, Loan, ShardBuffer
 
+from .._member import checksum
+
 _SPARE_FOR = 8  # publishes after which memory that a slow reader once needed is given back
 
 
@@ -23,6 +25,17 @@ class Snapshot:
         self.stamp, self.term = Stamp(run, self.version), term
         if isinstance(self.holding, Frozen):
             self.holding.run = run
+
+    def equals(self, other: "Snapshot") -> bool:
+        """Reads every byte of both. Runs on a worker."""
+        layout = self.holding.layout
+        parts = ((name, box) for name, entry in layout.distinct.items() for box in entry.boxes)
+        if isinstance(self.holding, Live) and not self.holding.unchanged(parts):
+            return False
+        pairs = zip(self.holding.stock.flat(), other.holding.stock.flat(), strict=True)
+        return layout.digest == other.holding.layout.digest and all(
+            checksum(ours, ours.dtype, None) == checksum(theirs, theirs.dtype, None) for ours, theirs in pairs
+        )
 
     def let_go(self) -> None:
         for loan in list(self.holding.loans):

@@ -15,6 +15,7 @@ from resilience import Dropped
 from rl_bridge import Shard
 from rl_bridge.blocking import Coordinator, Job, Publisher, Subscriber
 from tests.procs import until
+from transport import PeerLost
 from transport._runtime import inject
 
 LEASE, TOKEN = 0.6, "secret"
@@ -99,6 +100,37 @@ def test_a_trainer_that_held_the_gil_goes_on(url, spawn, size, stalled):
             assert w.tolist() == [version] * len(w)
             assert [rank.recv() for rank in ranks] == [["g"]] * size
     assert any("stalled for" in line and "lease=" in line for line in ranks[stalled[0]].ask(None))
+
+
+def test_a_version_that_a_stall_has_cut_off_can_be_published_again(url, spawn):
+    def part(value):
+        return {"w": Shard(torch.full((2,), float(value)), (4,), (0,))}
+
+    other, w = started([spawn(trainer, url, 1, 2)]), torch.zeros(4)
+    with (
+        Publisher(url, world_size=2, linger=0) as publisher,
+        Subscriber(url, {"w": w}, group="g") as subscriber,
+    ):
+        for version, retries_meanwhile in (1, False), (2, True):
+            update = publisher.publish(part(version), version)
+            stall(url, other)
+            with pytest.raises(PeerLost, match="publish again"):
+                update.wait(30)
+            if retries_meanwhile:
+                with pytest.raises(PeerLost):
+                    publisher.publish(part(version), version).wait(30)
+            wake(other)
+            with Job(url) as job:
+                until(lambda: [member.state for member in job.members()] == ["active"] * 3)
+            if not retries_meanwhile:  # then the first attempt may be on its way to a generator
+                with pytest.raises(ValueError, match="other weights"):
+                    publisher.publish(part(7), version)
+            update = publisher.publish(part(version), version)
+            other[0].send(version)
+            assert (subscriber.sync(timeout=30), w.tolist()) == (version, [version] * 4)
+            assert update.wait(30).delivered == other[0].recv() == ["g"]
+        with pytest.raises(ValueError, match="must rise"):
+            publisher.publish(part(2), 2)
 
 
 @pytest.mark.parametrize(("size", "stalled"), [(1, [0]), (2, [0]), (2, [0, 1])])
