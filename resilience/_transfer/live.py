@@ -95,14 +95,14 @@ class Live(Lendable):
         self.stock = stock
         self.valid = True
         self.wanted = Signal()  # somebody is waiting for the fingerprints
-        self._addresses = list(map(torch.Tensor.data_ptr, stock.flat()))
+        self._addresses = _addresses(stock)
         self._grouping = _Grouping([])
         self._prints: list[int] | None = None
         self._recorded = Signal()
 
     def readable(self) -> bool:
         """False once the weights are being replaced, or their memory has been freed."""
-        self.valid = self.valid and self._addresses == list(map(torch.Tensor.data_ptr, self.stock.flat()))
+        self.valid = self.valid and self._addresses == _addresses(self.stock)
         return self.valid
 
     async def record(self, prepare: Callable[[], Sequence[Fingerprinter]]) -> None:
@@ -194,7 +194,12 @@ class InPlace:
     def hold(self, weights: ShardBuffer) -> Live:
         """Runs on a worker."""
         memory = weights.layout, memory_of(list(weights.flat()))
-        if self._prepared is None or memory != self._memory:
+        # A storage that was freed has left its address to others, so an equal address alone proves nothing.
+        if (
+            self._prepared is None
+            or memory != self._memory
+            or _addresses(self._prepared[0]) != _addresses(weights)
+        ):
             detached = {name: [t.detach() for t in tensors] for name, tensors in weights.tensors.items()}
             stock = ShardBuffer(weights.layout, detached)
             printer = Fingerprinter(_tiles(stock), Scratch())
@@ -203,6 +208,10 @@ class InPlace:
         live = Live(stock)
         live._grouping, live._prints = grouping, printer.run()
         return live
+
+
+def _addresses(stock: ShardBuffer) -> list[int]:
+    return list(map(torch.Tensor.data_ptr, stock.flat()))
 
 
 def _tiles(stock: ShardBuffer) -> Iterable[Fill]:

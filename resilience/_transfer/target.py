@@ -34,7 +34,7 @@ class Target:
 
     def refresh(self, shards: Shards) -> None:
         """Follow weights that were moved or replaced, as by `module.to()`, instead of writing to dead memory."""
-        if (memory := footprint(shards)) == self._memory:
+        if (memory := footprint(shards)) == self._memory and not self.moved():
             return
         stock = self._describer.describe(shards)
         if stock.layout.digest != self.layout.digest:
@@ -45,6 +45,10 @@ class Target:
                 "enter a new subscriber for the new weights"
             )
         self._bind(stock, memory)
+
+    def moved(self) -> bool:
+        """Whether some storage of `stock` has left its address, which another tensor may then have got."""
+        return self._addresses != list(map(torch.Tensor.data_ptr, self.stock.flat()))
 
     def parts(self, name: str, box: Box) -> Iterator[tuple[torch.Tensor, Box]]:
         """The destination views that a box fills, and the part of the box that each takes."""
@@ -63,7 +67,7 @@ class Target:
         self.stock = ShardBuffer(
             stock.layout, {name: [t.detach() for t in ts] for name, ts in stock.tensors.items()}
         )
-        self._memory = memory
+        self._memory, self._addresses = memory, list(map(torch.Tensor.data_ptr, self.stock.flat()))
 
 
 def _check_apart(stock: ShardBuffer) -> None:

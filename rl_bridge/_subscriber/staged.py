@@ -1,10 +1,12 @@
 """A version that waits to be applied, and the caller's side of an apply."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
+from resilience import LayoutError
 from resilience._agreement import Offer
 from resilience._layout import ShardLayout
 from resilience._transfer import Shards, Target, glance
@@ -34,7 +36,7 @@ class Destination:
         """Look up the weights as they are now. The result runs on a worker, before they are touched."""
         if manifest and manifest.notes.adapter:
             check_adapter(target.weights, self.rename, target.layout, manifest)
-        if (seen := glance(target.weights)) and seen.signature == target.seen:
+        if (seen := glance(target.weights)) and seen.signature == target.seen and not target.moved():
             return Ready(target.stock.one_for_each_device).wait
         target.seen = None
         shards: Shards = resolve(target.weights, reshard=True, rename=self.rename)
@@ -56,10 +58,13 @@ class Destination:
                 await result
         finally:
             self.in_hook = None
-        ready = Ready(target.stock.flat())
+        prepare = Ready(target.stock.flat()).wait
+        with contextlib.suppress(Exception):  # weights that no longer fit are the next apply's to report
+            prepare = self.preparation(target, None)
 
-        def sample_again() -> None:  # the hook may have repacked the weights in place
-            ready.wait()
+        def sample_again() -> None:  # the hook may have repacked the weights, in place or into new tensors
+            with contextlib.suppress(LayoutError):
+                prepare()
             applying.take_sample(target)
 
         await self.front.call(lambda: in_thread(sample_again), shield=True)

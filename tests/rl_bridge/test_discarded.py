@@ -3,6 +3,7 @@
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
@@ -78,6 +79,32 @@ def test_what_on_apply_does_to_the_weights_is_not_taken_for_a_loss(url):
             subscriber.sync(timeout=10)
         assert subscriber.sync(min_version=1, timeout=10) == 1
     assert torch.equal(weights["big"], model(1)["big"] * 2)
+
+
+def test_nor_is_a_tensor_that_on_apply_replaces(url):
+    weights = model(0)
+    with Subscriber(url, weights, on_apply=lambda _: weights.update(big=weights["big"] * 2)) as subscriber:
+        with Publisher(url) as publisher:
+            publisher.publish(model(1), 1)
+            subscriber.sync(timeout=10)
+        assert subscriber.sync(min_version=1, timeout=3) == 1
+    assert torch.equal(weights["big"], model(1)["big"] * 2)
+
+
+@pytest.mark.parametrize("side", ["generator", "trainer"])
+def test_a_new_tensor_at_the_address_that_an_old_one_has_left_is_followed(url, side):
+    """As when an engine frees a storage, and the allocator gives its memory to the reloaded weight."""
+    memory = {role: np.ones(4, np.float32) for role in ("generator", "trainer")}
+    weights = {role: {"w": torch.from_numpy(array)} for role, array in memory.items()}
+    with Subscriber(url, weights["generator"]) as subscriber, Publisher(url, snapshot=False) as publisher:
+        for version in 1, 2:
+            if version == 2:
+                weights[side]["w"].share_memory_()  # which moves its storage
+                weights[side]["w"] = torch.from_numpy(memory[side])
+            weights["trainer"]["w"].fill_(version)
+            publisher.publish(weights["trainer"], version)
+            assert subscriber.sync(timeout=10) == version
+            assert weights["generator"]["w"].tolist() == [version] * 4
 
 
 @pytest.mark.parametrize("take", ["sync", "min_version", "poll"])
