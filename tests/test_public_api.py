@@ -13,7 +13,7 @@ from rl_bridge._tools.cli import app
 RELEASED = Path(__file__).with_name("public_api.txt")
 MODULES = (
     "transport transport.backends transport.blocking resilience resilience.ntp rl_bridge "
-    "rl_bridge.blocking rl_bridge.megatron rl_bridge.models rl_bridge.sglang rl_bridge.vllm"
+    "rl_bridge.blocking rl_bridge.megatron rl_bridge.models rl_bridge.sglang rl_bridge.trl rl_bridge.vllm"
 )
 MADE_BY_THE_LIBRARY = "Changes Chunk Layout Listener Place Receiver Sender Setup Staged Step Update"
 

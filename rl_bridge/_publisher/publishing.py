@@ -1,4 +1,4 @@
-"""A trainer rank on the engine: its snapshots, and its part in making a version complete."""
+"""A trainer rank on the I/O thread: its snapshots, and its part in making a version complete."""
 
 import contextlib
 import logging

@@ -105,7 +105,7 @@ def _build(function: Callable[[GroupView], Weights], rename: Renamer | None, vie
         target = Target(weights, resolve(weights, rename=rename), view.rank, view.world_size)
     except Exception:
         raise
-    except BaseException as error:  # on the engine, SystemExit would end every member of this process
+    except BaseException as error:  # on the I/O thread, SystemExit would end every member of this process
         raise RuntimeError(f"the weights function raised {error!r}") from error
     target.keeps = view  # a process group does not keep a Python store alive by itself
     return target

@@ -143,7 +143,7 @@ class Staged:
 
         try:
             await front.attend(write)
-        except KeyboardInterrupt:  # a second Ctrl-C does not wait for the engine by itself
+        except KeyboardInterrupt:  # a second Ctrl-C does not wait for the I/O thread by itself
             await front.outlast(lambda: core.changed.until(lambda: not core.applying.copying))
             raise
         finally:

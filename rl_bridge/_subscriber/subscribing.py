@@ -1,4 +1,4 @@
-"""A generator rank on the engine: it carries out what the group agrees on."""
+"""A generator rank on the I/O thread: it carries out what the group agrees on."""
 
 import contextlib
 import logging

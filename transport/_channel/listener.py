@@ -83,7 +83,7 @@ class Listener:
 
 
 class _Listening:
-    """The listener's state, on the engine."""
+    """The listener's state, on the I/O thread."""
 
     def __init__(self, settings: Settings, max_message_bytes: int, device: torch.device | None) -> None:
         self.settings, self._max_bytes, self._device = settings, max_message_bytes, device

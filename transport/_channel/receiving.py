@@ -44,7 +44,7 @@ _MOMENT, _LONGEST_DELAY = 0.005, 0.05
 
 
 class Receiving:
-    """Made, and closed, on the engine."""
+    """Made, and closed, on the I/O thread."""
 
     def __init__(
         self,
@@ -183,7 +183,7 @@ class Receiving:
         )
 
     def settle(self, count: int) -> None:
-        """On the engine: tell the sender how many of its messages need no longer be kept."""
+        """On the I/O thread: tell the sender how many of its messages need no longer be kept."""
         self._settled = count
         self._acknowledge()
 
@@ -247,7 +247,7 @@ class Receiving:
         if self._window.grant(waiting=self._request is not None and not self._request.ready):
             self._engine.soon(self._acknowledge)
 
-    # The rest runs on the engine.
+    # The rest runs on the I/O thread.
 
     def _acknowledge(self) -> None:
         self.link.control.post(protocol.Ack(self._window.arrived, self._window.limit, self._settled))

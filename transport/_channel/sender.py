@@ -113,7 +113,7 @@ class Sender:
 
 
 class _Opening:
-    """What `connect` has made so far, on the engine."""
+    """What `connect` has made so far, on the I/O thread."""
 
     def __init__(self, address: str, settings: Settings, *, patient: bool) -> None:
         self._address, self._settings, self._patient = address, settings, patient

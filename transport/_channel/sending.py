@@ -1,7 +1,7 @@
 """The state of a channel's sending end, which the caller's thread and the engine share under a lock.
 
 A message that fits the credit and the lane is written on the caller's thread. Whatever has to wait its turn,
-or goes to the backend, is left to the engine, so that it moves on while the caller's loop is blocked.
+or goes to the backend, is left to the I/O thread, so that it moves on while the caller's loop is blocked.
 """
 
 import copy
@@ -66,7 +66,7 @@ def encode_meta(meta: Any) -> bytes:
 
 
 class Sending:
-    """Made, and closed, on the engine."""
+    """Made, and closed, on the I/O thread."""
 
     def __init__(
         self, link: Link, pipe: Pipe, terms: protocol.Terms, settings: Settings, recorder: BaseRecorder[Any]
@@ -75,7 +75,7 @@ class Sending:
         self.sent = self.acknowledged = self.settled = 0
         self.error: TransportError | None = None
         self.peer_closed = False
-        self.on_news: Callable[[], None] = lambda: None  # on the engine, after each `Ack` and at the end
+        self.on_news: Callable[[], None] = lambda: None  # on the I/O thread, after each `Ack` and at the end
         self._attendance, self._engine = settings.attendance, current()
         self._max_bytes, self._limit = terms.max_message_bytes, terms.limit
         self._inline_bytes = min(terms.inline_bytes, lane.inline_bytes(link, settings))
@@ -229,7 +229,7 @@ class Sending:
                     self._bell.leave()
 
     async def send_in_turn(self, message: Outgoing) -> None:
-        """On the engine."""
+        """On the I/O thread."""
         async with self._turn:
             if message.ready:  # first: once the peer expects bytes, queued kernels would look like a stall
                 await in_thread(message.ready.wait)
@@ -258,7 +258,7 @@ class Sending:
                     raise
 
     async def flush(self) -> None:
-        """On the engine."""
+        """On the I/O thread."""
         target = self.sent
         self.urge()
         await self._changed.until(lambda: self.error or self.acknowledged >= target)
@@ -270,7 +270,7 @@ class Sending:
             raise copy.copy(self.error)
 
     def urge(self, cost: int = 0) -> None:
-        """On the engine: have both engines move what has been sent, in case either caller is busy."""
+        """On the I/O thread: have both engines move what has been sent, in case either caller is busy."""
         if self.error:
             return
         if (sent := self.sent) > max(self._asked, self.acknowledged) or cost:

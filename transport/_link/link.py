@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Link:
-    """Lives on the engine. When either half fails, so does the other."""
+    """Lives on the I/O thread. When either half fails, so does the other."""
 
     def __init__(self, control: Connection, name: str, backend: Backend) -> None:
         self.control, self.name, self.backend = control, name, backend

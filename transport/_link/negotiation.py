@@ -157,7 +157,7 @@ async def _choose(
 
 
 class _Attempt:
-    """The `Setup` of one backend. `run` is on the engine, and what the backend calls is on its worker."""
+    """The `Setup` of one backend. `run` is on the I/O thread, and what the backend calls is on its worker."""
 
     def __init__(
         self,

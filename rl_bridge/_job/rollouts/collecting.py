@@ -1,4 +1,4 @@
-"""An inbox on the engine: a channel from each outbox, and the news of what has been taken."""
+"""An inbox on the I/O thread: a channel from each outbox, and the news of what has been taken."""
 
 import logging
 from dataclasses import dataclass

@@ -53,7 +53,7 @@ class Parcel(NamedTuple):
 class Delivering(Session):
     """Keeps each item until the inbox's owner has taken it, and sends again whatever a new connection lacks.
 
-    `add` is called on the owner's thread, and the rest on the engine.
+    `add` is called on the owner's thread, and the rest on the I/O thread.
     """
 
     engine: IoThread

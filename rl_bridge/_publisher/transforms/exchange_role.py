@@ -1,4 +1,4 @@
-"""A trainer rank on the engine that can also trade with the others."""
+"""A trainer rank on the I/O thread that can also trade with the others."""
 
 from resilience._membership import MemberRecord
 
