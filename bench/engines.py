@@ -20,6 +20,9 @@ from rl_bridge.blocking import Coordinator, Publisher
 from transport._runtime import inject
 
 
+ENVIRONMENT = "vllm"
+
+
 def own_reload(engine: str, path: str) -> list[tuple[str, object]]:
     """In the same kind of pause as a push's, so that requests in flight survive it."""
     if engine == "vllm":
