@@ -19,7 +19,6 @@ from rl_bridge._tools.bench.report import Row
 from rl_bridge.blocking import Coordinator, Publisher
 from transport._runtime import inject
 
-
 ENVIRONMENT = "vllm"
 
 

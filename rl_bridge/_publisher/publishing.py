@@ -13,7 +13,7 @@ import anyio.lowlevel
 
 from resilience._agreement import Counter, Failure, Fault, Published, Retention, Tally, replaces
 from resilience._layout import ShardLayout
-from resilience._membership import TRAINER, MemberRecord, Stamp, Team, View, transactions
+from resilience._membership import SILENT, TRAINER, MemberRecord, Stamp, Team, View, transactions
 from resilience._membership.store import Txn
 from resilience._transfer import CHANGED, DeltaPolicy, Frozen, Lendable, Live, Read, ShardBuffer
 from transport._runtime import Lock, Tasks, in_thread, within
@@ -26,6 +26,7 @@ from .snapshots import Snapshot, Snapshots
 from .tracking import Ticket, Tracking
 
 log = logging.getLogger("rl_bridge")
+_LEAST_RETURN = 2.0  # seconds that a rank gets to rejoin, however short the lease
 _NEWS = 0.25  # seconds in which a leaving rank expects to hear that all have published its last version
 
 
@@ -59,6 +60,7 @@ class Publishing(Role):
         self._closing = self._finished = self._stopped = False
         self._filling: list[int] = []  # the buffer that is being reused, which readers should keep mapped
         self._turn = Lock()
+        self._awaited_in = ""  # the view in which `publish` has waited for a stalled rank
 
     async def publish(
         self,
@@ -125,6 +127,7 @@ class Publishing(Role):
                     lambda: membership.error or (membership.store and not membership.roster.settling)
                 )
             await membership.catch_up()
+        await self._await_stalled()
         earlier, which = None, (self.retention.term, version)
         if self.retention.broken:
             log.warning("version %d cannot become complete: %s", version, self.tracking.why_broken())
@@ -138,6 +141,16 @@ class Publishing(Role):
         await self.changed.until(lambda: self.snapshots.has_room(self._needed) or membership.error)
         membership.check()
         return earlier
+
+    async def _await_stalled(self) -> None:
+        """Ranks train in lockstep, so one that has just woken publishes at the same time, and is about to rejoin."""
+        membership, view = self.membership, self._view
+        if not (view and self.retention.broken) or view.id == self._awaited_in:
+            return
+        self._awaited_in, roster = view.id, membership.roster
+        if any(m.team == TRAINER and m.gone == SILENT for m in roster.departed.values()):
+            with anyio.move_on_after(max(membership.lease, _LEAST_RETURN)):
+                await self.changed.until(lambda: membership.error or not self.retention.broken)
 
     def _interrupted(self, version: int) -> bool:
         """Whether a rank has stalled and returned since this version, so that callers were told to repeat it."""

@@ -109,7 +109,7 @@ def _(scene):
             assert list(subscriber)[-1] == 1
 
     scene.setenv(RL_BRIDGE_URL=url)
-    scene.give(model=model, steps=2, train_step=lambda: scene.names["publisher"].wait_for(timeout=60))
+    scene.give(model=model, steps=2, train_step=model.reset_parameters)
     scene.meanwhile(generator)
     scene.afterwards(_same(model, theirs))
 

@@ -31,7 +31,8 @@ from transport._runtime.tensors import DTYPES
 from .inputs import EDGES, anything, packed, spoil, value
 
 RECORDS = [
-    getattr(records, name) for name in ("Member", "View", "Tip", "Holders", "Progress", "Step", "Summary")
+    getattr(records, name)
+    for name in ("MemberRecord", "View", "Tip", "Holders", "Progress", "ProgressStep", "Summary")
 ]
 described = functools.cache(msgspec.inspect.type_info)
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 from msgspec.structs import replace
 
-from resilience._membership import formation, transactions
+from resilience._membership import Holding, formation, transactions
 from resilience._membership.records import TRAINER, Head, MemberRecord, Stamp
 from resilience._membership.roster import SILENT, Roster
 from resilience._membership.store.table import Table
@@ -52,7 +52,8 @@ class Job:
         return self.reform(may_grow)
 
     def announce(self, version):
-        txn = transactions.announce(self.roster, TRAINER, self.view, Head(Stamp(self.view.run, version), ()))
+        stamp = Stamp(self.view.run, version)
+        txn = transactions.announce(self.roster, TRAINER, self.view, Head(stamp, (Holding("a", stamp, b""),)))
         return bool(txn and self.table.commit(txn))
 
     def come_back(self, name, before):

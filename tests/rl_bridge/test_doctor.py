@@ -18,6 +18,9 @@ from transport.backends import _tcp
 class Tcp(_tcp.Tcp):
     rank = None
 
+class Plain(Tcp):
+    inline_bytes = 0  # so that every payload goes through recv
+
 class Noisy(Tcp):
     def open(self, setup):
         os.write(1, b"a library's log line\\n")
@@ -27,7 +30,7 @@ class Absent(Tcp):
     def open(self, setup):
         raise BackendUnavailable("libfast is missing: pip install libfast")
 
-class Crashes(Tcp):
+class Crashes(Plain):
     def recv(self, payload):
         os.kill(os.getpid(), signal.SIGSEGV)
 
@@ -37,7 +40,7 @@ class Hangs(Tcp):
             print(os.getpid(), file=file)
         time.sleep(600)
 
-class Stale(Tcp):
+class Stale(Plain):
     '''Right the first time. Later, one byte keeps its old value.'''
     first = True
 

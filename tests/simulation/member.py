@@ -4,8 +4,8 @@ import math
 
 from msgspec.structs import replace
 
-from resilience._membership import formation, transactions
-from resilience._membership.records import LEFT, MEMBER, VIEW
+from resilience._membership import LEFT, formation, transactions
+from resilience._membership.records import MEMBER, VIEW
 from resilience._membership.roster import Roster
 from resilience._membership.summary import Summariser
 

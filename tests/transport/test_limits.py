@@ -271,10 +271,10 @@ def _decode_bombs(parent):
             "does not state a size",
         ),
         ((zstandard.compress(_array(64 * MIB, b"\xa0")), rest), "length <= 4194304"),
-        ((names, zstandard.compress(b"\x92\xc4\0" + _array((1 << 22) + 1, b"\x90"))), "length <= 4194304"),
+        ((names, zstandard.compress(b"\x93\xc4\0" + _array((1 << 22) + 1, b"\x90"))), "length <= 4194304"),
         (msgspec.msgpack.decode(ShardLayout([Entry("w", "uint8", (1,) * 65, ())]).encoded), "length <= 64"),
         (msgspec.msgpack.decode(ShardLayout([Entry("w", "uint8", (-1,), ())]).encoded), ">= 0"),
-        ((names, zstandard.compress(b"\x92\xc4\0\x91\x96\xa0\x90\x90\xc0\xc0" + _nested(MIB))), "too deeply"),
+        ((names, zstandard.compress(b"\x93\xc4\0\x91\x96\xa0\x90\x90\xc0\xc0" + _nested(MIB))), "too deeply"),
     ]:
         with pytest.raises(LayoutError, match=match):
             ShardLayout.decode(msgspec.msgpack.encode(parts))

@@ -155,7 +155,7 @@ def test_unusable_models_are_refused_before_any_rank_starts(story, folder, tmp_p
     with pytest.raises(DemoError, match="only llama, mistral, qwen2, qwen3, not 'mixtral'"):
         story(tmp_path, 2, 3)
     if not torch.cuda.device_count():
-        tiny.config("llama", intermediate_size=1 << 36).save_pretrained(tmp_path)
+        tiny.config("llama", intermediate_size=1 << 20, hidden_size=3 << 17).save_pretrained(tmp_path)
         with pytest.raises(DemoError, match=r"takes at least [\d.]+ TB of memory"):
             story(tmp_path, 2, 3)
 

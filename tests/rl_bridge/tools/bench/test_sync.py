@@ -167,7 +167,7 @@ def test_the_whole_benchmark_reports_every_target_and_fails_on_a_miss():
     shared = [1.5, 1.5, 128, 128]
     assert [round(row["target"], 2) if row["unit"] == "times" else int(row["target"]) for row in rows] == [
         *[8, 3, *shared],
-        *[2.5, *shared],
+        *[2.5, 3, *shared],
         *[12, 12, 0.02],
     ]
     runs = report["runs"]

@@ -132,7 +132,7 @@ def test_a_generator_rank_that_never_applies(job, rank):
 
 
 def test_a_group_that_is_dropped_for_not_applying(job):
-    trainers, group = job.trainers(lease=LONG, apply_timeout=0.5), job.group("a", 2, lease=LONG)
+    trainers, group = job.trainers(lease=LONG, apply_timeout=3), job.group("a", 2, lease=LONG)
     group[0].start("sync")
     until(lambda: any(b'"ask"' in data for data in job.files().values()))
     trainers[0].publish(1)
