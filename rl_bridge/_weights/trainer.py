@@ -1,21 +1,21 @@
 """What a trainer rank publishes: its shards by their final names, and the LoRA updates to merge into them."""
 
 import math
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from resilience import LayoutError
-from resilience._layout import Shard
+from resilience._layout import Shard, unchecked_shard
 
 from . import conversions, state_dicts
 from . import peft as _peft
 from .conversions import Conversion, Named, full_shape
 from .flat import Flat
 from .lora import Lora, loras, refusal
-from .names import Walk, of_pairs
+from .names import Walk, is_a, of_pairs
 from .rename import Renamer, renamed
 from .resolving import Weights, not_empty, parts, prefixed, shards_of
 
@@ -33,7 +33,7 @@ class Trained(NamedTuple):
 def trained(weights: Weights, rename: Renamer | None, *, merge: bool) -> Trained:
     found = _Collector(rename)
     adapted = False
-    for part in parts(_kept(weights) if isinstance(weights, Iterator) else weights):
+    for part in parts(_kept(weights)):
         if not isinstance(part, Walk):
             for prefix, named, conversion in state_dicts.split(part):
                 found.add(prefix, named, conversion)
@@ -119,11 +119,20 @@ class _Collector:
         return 0 < moving <= frozen
 
 
-def _kept(stream: Iterator[Any]) -> list[tuple[str, Any]]:
+def _kept(weights: Weights) -> Weights:
     """A stream may put each tensor where the last one was, so all but parameters are copied as they come."""
-    kept = []
-    for name, value in of_pairs(stream):
-        if type(value) is torch.Tensor:
-            value = shards_of([(name, value)])[name][0].tensor.detach().to("cpu", copy=True)
-        kept.append((name, value))
-    return kept
+    if isinstance(weights, nn.Module | Collection) or not isinstance(weights, Iterable):
+        return weights
+    return [(name, _copied(name, value)) for name, value in of_pairs(weights)]
+
+
+def _copied(name: str, value: Any) -> Any:
+    if isinstance(value, nn.Parameter | nn.Module):
+        return value
+    if is_a(type(value), "torch.distributed.tensor", "DTensor"):  # stays one, as a state dict has it
+        return type(value)(_copied(name, value._local_tensor.detach()), value._spec, requires_grad=False)
+    copies = [
+        unchecked_shard(shard.tensor.detach().to("cpu", copy=True), shard.global_shape, shard.offset)
+        for shard in shards_of([(name, value)])[name]
+    ]
+    return copies[0].tensor if isinstance(value, torch.Tensor) else copies

@@ -82,13 +82,27 @@ def test_modules_in_a_mapping_take_their_keys_as_prefixes(url):
 def test_pairs_are_read_once_even_from_a_stream_that_reuses_its_buffer(url):
     trained, serving = (nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(3))) for _ in "ab")
 
-    def stream():
+    def stream(wrap=lambda t: t):
         buffer = torch.empty(4, 4)
         for name, parameter in trained.named_parameters():
-            yield name, buffer.copy_(parameter.detach())
+            yield name, wrap(buffer.copy_(parameter.detach()))
+
+    class Export:
+        def __iter__(self):
+            return stream()
+
+    whole = stream(lambda t: Shard(t, (4, 4), (0, 0)))
+    halves = stream(lambda t: [Shard(t[top : top + 2], (4, 4), (top, 0)) for top in (0, 2)])
 
     with job(url, [serving.named_parameters()]) as sync:
-        for pairs in stream(), trained.named_parameters(), trained.state_dict().items():
+        for pairs in (
+            stream(),
+            whole,
+            halves,
+            Export(),
+            trained.named_parameters(),
+            trained.state_dict().items(),
+        ):
             for parameter in trained.parameters():
                 parameter.data.normal_()
             sync(pairs)
