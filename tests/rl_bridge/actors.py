@@ -11,7 +11,7 @@ import torch
 from resilience import split
 from rl_bridge import Shard, blocking
 from tests.procs import until
-from transport.backends import Chunk
+from transport.backends import Chunk, _tcp
 
 MIB = 1 << 20
 LEASE = 1.5
@@ -69,19 +69,22 @@ class _Rank:
         self.stack.close()
 
     def each_chunk(self, action, after=0, seconds=0.0, until_exists=None):
-        """Once `after` TCP chunks have moved: `slow` down, `die`, `freeze`, or `cut` the stream, once."""
+        """Once `after` TCP chunks have moved: `slow` down, `die`, `freeze`, or `cut` the stream, once.
+
+        Chunks grow with the link's speed, so a large one counts as several of the smallest size.
+        """
         original, count = Chunk.host_views, iter(range(1 << 60))
 
         def host_views(chunk):
-            index = next(count)
-            if index == after:
+            indices = [next(count) for _ in range(max(1, chunk.nbytes // _tcp._CHUNK))]
+            if after in indices:
                 self.parent.send("midway")
                 if action == "cut":
                     raise ConnectionResetError("cut by the test")
                 if action in ("die", "freeze"):
                     time.sleep(0.2)  # let what was sent arrive
                     os.kill(os.getpid(), signal.SIGKILL if action == "die" else signal.SIGSTOP)
-            if index >= after:
+            if indices[-1] >= after:
                 time.sleep(seconds)
                 until(lambda: until_exists is None or until_exists.exists())
             return original(chunk)

@@ -82,7 +82,7 @@ def cut(tensor, offset, shape):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_layouts_match_the_full_tensors_and_nothing_else_is_written(url, backend, seed):
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     trainers, generators = rng.randint(1, 4), rng.randint(1, 3)

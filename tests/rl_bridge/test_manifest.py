@@ -99,7 +99,8 @@ def test_buffers_may_differ_and_all_come_from_the_first_rank(url):
     ):
         for version in range(4):
             for replica in replicas if version else ():
-                replica(torch.randn(8, 4))
+                for layer in replica:  # one by one: behind another norm, statistics can be equal by chance
+                    layer(torch.randn(8, 4))
             publish([first, second, third], replicas, version)
             subscriber.sync(timeout=10)
             torch.testing.assert_close(model.state_dict(), replicas[0].state_dict(), rtol=0, atol=0)

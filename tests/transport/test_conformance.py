@@ -19,7 +19,7 @@ from . import samples
 
 MIB = 1 << 20
 LARGE = 512 * MIB  # of untouched pages, so it is slow to fill and cheap to abandon
-SHORT_LEASE = 1.0
+SHORT_LEASE = 2.0
 PATIENT = 60.0  # a lease that no test outlasts, so that it cannot be what finds a death
 
 

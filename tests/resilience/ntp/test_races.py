@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from resilience import GroupChanged, LayoutError, RunFinished, _collectives, ntp
 from resilience._membership.records import MEETING
 from resilience.ntp import _regrouping
+from resilience.ntp._epochs import seating
 from resilience.ntp._groups import ProcessGroups
 from resilience.ntp._regrouping import Regrouping
 from rl_bridge.blocking import Coordinator, Job
@@ -195,7 +196,7 @@ def ornate(parent, url, seat, late=False):
             # If the death cut its last vote short, it has regrouped alone already.
             until(lambda: trainer._core.ended or trainer.degrees == (1, 0))
             parent.recv()
-            until(lambda: trainer._core.ended or trainer._core.outgrown)
+            until(lambda: len(seating(trainer._core.membership.roster, 2)) == 2)
         run(trainer, STEPS, compute)
         weights = {name: t.tolist() for name, t in trainer.model.state_dict().items()}
         return weights, [group["lr"] for group in trainer.optimizer.param_groups]

@@ -11,6 +11,9 @@ from . import driver, streams
 _BLOCK = 2 << 20  # smaller allocations share a block, and a handle would export their neighbours too
 _exported: "weakref.WeakValueDictionary[bytes, Allocation]" = weakref.WeakValueDictionary()
 _opening = threading.Lock()
+_in_driver = (
+    threading.Lock()
+)  # a mapping may be dropped at any moment, and must not close while another opens
 # By handle and GPU: the mapping, and an event that is set once it has been dropped and closed.
 _mappings: "dict[tuple[bytes, int], tuple[weakref.ref[_Mapping], threading.Event]]" = {}
 
@@ -50,7 +53,8 @@ class Allocation:
 
 class _Mapping:
     def __init__(self, handle: bytes, index: int, closed: threading.Event) -> None:
-        self.address = driver.open_export(index, handle)
+        with _in_driver:
+            self.address = driver.open_export(index, handle)
         streams.on_collection(self, functools.partial(_close, index, self.address, closed))
 
 
@@ -73,6 +77,7 @@ def attach(handle: bytes, nbytes: int, index: int) -> torch.Tensor:
 
 def _close(index: int, address: int, closed: threading.Event) -> None:
     try:
-        driver.close_export(index, address)
+        with _in_driver:
+            driver.close_export(index, address)
     finally:
         closed.set()
