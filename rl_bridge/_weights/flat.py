@@ -94,6 +94,7 @@ def of_fsdp1(prefix: str, handle: Any) -> Iterator[tuple[torch.nn.Module, str, F
         )
     # After a forward pass the parameter itself may be gathered, and of a narrower dtype.
     memory = getattr(flat, "_local_shard", flat).detach()
+    sharded = flat.data_ptr() == memory.data_ptr() and not handle._skipped_use_sharded_views
     found = {}
     for index, (attribute, module, _) in enumerate(flat._param_infos):
         shape, mine = tuple(flat._shapes[index]), flat._shard_param_infos[index]
@@ -103,6 +104,9 @@ def of_fsdp1(prefix: str, handle: Any) -> Iterator[tuple[torch.nn.Module, str, F
                 "make the parameter contiguous before it is wrapped"
             )
         local = memory.narrow(0, mine.offset_in_shard or 0, mine.numel_in_shard or 0)
+        if flat._params and sharded and flat._params[index].numel() == local.numel():
+            # After `p.data = new`, FSDP1 copies the new values into the flat buffer only at its next gather.
+            local = flat._params[index].detach().view(-1)
         trained = (flat._params[index] if flat._params else flat).requires_grad
         found[module, attribute] = Flat(local, shape, mine.intra_param_start_idx or 0, trained, handle)
         yield module, attribute, found[module, attribute]

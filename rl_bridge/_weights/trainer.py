@@ -19,6 +19,8 @@ from .names import Walk, is_a, of_pairs
 from .rename import Renamer, renamed
 from .resolving import Weights, not_empty, parts, prefixed, shards_of
 
+_PROBED = 256
+
 
 class Trained(NamedTuple):
     """A trainer rank's weights, as shards by checkpoint name."""
@@ -123,7 +125,26 @@ def _kept(weights: Weights) -> Weights:
     """A stream may put each tensor where the last one was, so all but parameters are copied as they come."""
     if isinstance(weights, nn.Module | Collection) or not isinstance(weights, Iterable):
         return weights
-    return [(name, _copied(name, value)) for name, value in of_pairs(weights)]
+    pairs, probes = [], []
+    for name, value in of_pairs(weights):
+        pairs.append((name, _copied(name, value)))
+        if isinstance(value, nn.Parameter):
+            probes.append((name, value, _probe(value)))
+    for name, value, before in probes:
+        if not torch.equal(before, _probe(value)):
+            raise LayoutError(
+                f"the stream changed the parameter {name!r} after yielding it, as unmerging an adapter does: "
+                "yield parameter.detach(), which is copied at once"
+            )
+    return pairs
+
+
+def _probe(parameter: torch.Tensor) -> torch.Tensor:
+    """The bytes of a few of its local elements."""
+    flat = getattr(parameter, "_local_tensor", parameter).detach().reshape(-1)
+    if type(flat) is not torch.Tensor or flat.is_meta or not flat.untyped_storage().nbytes():
+        return torch.empty(0)
+    return flat[:: len(flat) // _PROBED + 1].clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
 def _copied(name: str, value: Any) -> Any:

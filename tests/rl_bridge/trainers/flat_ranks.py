@@ -14,6 +14,7 @@ from deepspeed.runtime.zero.offload_config import OffloadDeviceEnum
 from torch.distributed import fsdp
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
+from resilience._layout.boxes import whole
 from rl_bridge import LayoutError, fp8_destinations, models
 from rl_bridge._weights import resolve
 from rl_bridge.blocking import Coordinator, Publisher, Subscriber
@@ -97,6 +98,19 @@ TRAINERS = {
         mixed_precision=fsdp.MixedPrecision(param_dtype=torch.bfloat16),
     ),
 }
+
+
+def replaced_data():
+    """As a hand-written moving average does it."""
+    torch.manual_seed(0)
+    wrapped = FSDP(torch.nn.Linear(7, 5), use_orig_params=True, device_id=torch.device("cpu"))
+    for parameter in wrapped.parameters():
+        parameter.data = parameter.data + 1
+    got = [(n, s.box, s.tensor.clone()) for n, shards in resolve(wrapped).items() for s in shards]
+    with FSDP.summon_full_params(wrapped):
+        full = dict(wrapped.named_parameters())
+        assert all(torch.equal(t, full[n][box.slices(whole(full[n].shape))]) for n, box, t in got)
+    return sum(t.numel() for _, _, t in got)
 
 
 def adapted(model):

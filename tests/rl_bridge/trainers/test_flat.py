@@ -35,4 +35,5 @@ def test_deepspeed_and_fsdp1(tmp_path):
             run("as_a_reference_model", trainer)
         for trainer in "fsdp1", "fsdp2":
             run("vision_language", trainer)
+        assert sum(run("replaced_data")) == 40
         run("refusals")

@@ -10,6 +10,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from resilience import LayoutError
 from rl_bridge import Shard
 from rl_bridge._weights import resolve
+from rl_bridge.blocking import Publisher
 from tests.rl_bridge.test_exact import job
 
 
@@ -77,6 +78,18 @@ def test_modules_in_a_mapping_take_their_keys_as_prefixes(url):
     for key in "policy", "critic.":
         torch.testing.assert_close(serving[key].state_dict(), trained[key].state_dict(), rtol=0, atol=0)
     assert serving["step"] == trained["step"]
+
+
+def test_a_stream_that_changes_a_parameter_after_yielding_it_is_refused(url):
+    layer = nn.Linear(40, 40)
+
+    def merged():
+        layer.weight.data += 1
+        yield "weight", layer.weight
+        layer.weight.data -= 1
+
+    with Publisher(url) as publisher, pytest.raises(LayoutError, match=r"'weight'.*detach"):
+        publisher.publish(merged(), 1)
 
 
 def test_pairs_are_read_once_even_from_a_stream_that_reuses_its_buffer(url):
