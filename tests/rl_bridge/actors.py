@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import signal
+import threading
 import time
 
 import torch
@@ -83,7 +84,10 @@ class _Rank:
                     raise ConnectionResetError("cut by the test")
                 if action in ("die", "freeze"):
                     time.sleep(0.2)  # let what was sent arrive
-                    os.kill(os.getpid(), signal.SIGKILL if action == "die" else signal.SIGSTOP)
+                    # To this thread: one sent to the process lets it go on sending for a moment.
+                    signal.pthread_kill(
+                        threading.get_ident(), signal.SIGKILL if action == "die" else signal.SIGSTOP
+                    )
             if indices[-1] >= after:
                 time.sleep(seconds)
                 until(lambda: until_exists is None or until_exists.exists())
