@@ -13,7 +13,7 @@ from .placement import MemoryPlace, free_memory
 from .protocol import Read, Refused
 from .read_client import ReadClient
 from .read_clients import ReadClients
-from .relay import _WORTH
+from .relay import LEAST_RELAYED
 from .serving import Serving
 from .shard_buffer import Describer, Narrowing, ShardBuffer, Shards, check_no_overlap
 from .snapshot_refs import Lendable, Loan, Meter
@@ -22,7 +22,7 @@ from .target import Target
 
 __all__ = [
     "CHANGED",
-    "_WORTH",
+    "LEAST_RELAYED",
     "DeltaPolicy",
     "Describer",
     "FetchRequest",

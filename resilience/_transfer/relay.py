@@ -15,7 +15,7 @@ from .._membership import MemberRecord, Stamp
 from .protocol import Leg, Referral
 from .wanted import Wanted, spans
 
-_WORTH = 1 << 20  # fewer bytes than this are not worth another hop
+LEAST_RELAYED = 1 << 20  # fewer bytes than this are not worth another hop
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Chain:
         earlier = [stop for stop in reversed(self._stops.values()) if stop.member.id in alive]
         if reader.intake:
             self._stops[reader.member.id] = reader
-        legs = _legs(reader, earlier, holder) if reader.wanted.nbytes >= _WORTH else []
+        legs = _legs(reader, earlier, holder) if reader.wanted.nbytes >= LEAST_RELAYED else []
         return Referral(self._number, legs) if legs else None
 
 
@@ -74,7 +74,7 @@ def _legs(reader: Stop, earlier: Sequence[Stop], holder: MemberRecord) -> list[L
     legs, left = [], np.ones(len(reader.wanted.pieces), bool)
     for stop in _overlapping(reader, earlier, holder):
         some = left & (reader.wanted.within(stop.wanted).indices >= 0)
-        if reader.wanted.sizes[some].sum() >= _WORTH:
+        if reader.wanted.sizes[some].sum() >= LEAST_RELAYED:
             legs.append(Leg(stop.member.id, stop.intake or b"", spans(some)))
             left &= ~some
     return legs

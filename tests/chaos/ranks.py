@@ -83,7 +83,7 @@ class _Process:
         def count_relayed(whole):
             self.tell("count", "reads from a relay" if whole else "relays given up")
 
-        Chunk.host_views, relay._WORTH = host_views, 1
+        Chunk.host_views, relay.LEAST_RELAYED = host_views, 1
         self._points = contextlib.ExitStack()
         for point, action in {
             "relay.ended": count_relayed,

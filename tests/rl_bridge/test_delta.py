@@ -128,7 +128,7 @@ def test_chains_of_deltas_under_random_layouts_skips_and_cuts(url, monkeypatch, 
     rng = random.Random(seed)
     torch.manual_seed(seed)
     monkeypatch.setattr(planner, "PIECE_BYTES", rng.choice([3000, 50_000, 1 << 22]))
-    monkeypatch.setattr("resilience._transfer.relay._WORTH", 0)
+    monkeypatch.setattr("resilience._transfer.relay.LEAST_RELAYED", 0)
     source, count, dim = model(0), rng.randint(1, 3), rng.choice([0, -1])
     with contextlib.ExitStack() as stack:
         groups = []

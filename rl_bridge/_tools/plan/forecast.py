@@ -10,7 +10,7 @@ import msgspec
 
 from resilience import Box
 from resilience._layout import ShardLayout, disjoint, offers, planner
-from resilience._transfer import _WORTH
+from resilience._transfer import LEAST_RELAYED
 
 from .model import Model
 from .parallel import Parallel, Placement
@@ -127,7 +127,7 @@ def _route(
     for layout, rank in zip(wanted, receivers.ranks, strict=True):
         host = host if host.number == rank.host else _Host(rank.host)
         if chain := chains.get(layout.digest):
-            direct = Counter({holder: n for holder, n in chain.nbytes.items() if n < _WORTH})
+            direct = Counter({holder: n for holder, n in chain.nbytes.items() if n < LEAST_RELAYED})
             if chain.last.host != rank.host and (relayed := chain.nbytes.total() - direct.total()):
                 chain.last.sent_bytes += relayed
                 rank.received_bytes += relayed
@@ -139,7 +139,7 @@ def _route(
                 planner.shares(ShardLayout.decode(layout.encoded), holders, seed=layout.digest.hex())
             )
             nbytes, shared = host.take(shares)
-            direct = nbytes - Counter({holder: n for holder, n in shared.items() if n >= _WORTH})
+            direct = nbytes - Counter({holder: n for holder, n in shared.items() if n >= LEAST_RELAYED})
             rank.pieces = sum(share.pieces for share in shares)
             chains[layout.digest] = _Chain(nbytes, rank)
         for holder, count in direct.items():
