@@ -177,7 +177,7 @@ def _(scene):
     scene.afterwards(lambda: len(messages) == 1)
 
 
-@prelude("launching.md", "launched(host=True)")
+@prelude("launching.md", "publish(model, version=0)")
 def _(scene):
     scene.setenv(RL_BRIDGE_URL=f"tcp://{_free_address()}")
     scene.give(model=_linear())
@@ -237,18 +237,18 @@ def _(scene):
     scene.afterwards(lambda: torch.equal(*decoded, full))
 
 
-@prelude("membership.md", "rl_bridge.Coordinator(")
+@prelude("launching.md", "rl_bridge.Coordinator(")
 def _(scene):
     scene.give(rl_bridge=rl_bridge)
 
 
-@prelude("membership.md", "etcd://")
+@prelude("launching.md", "etcd://")
 def _(scene):
     scene.replace("10.0.0.1:2379,10.0.0.2:2379,10.0.0.3:2379", scene.enter(Etcd()).nodes[0].address)
     scene.give(weights=_linear(), token=None)
 
 
-@prelude("membership.md", "job.watch()")
+@prelude("faults.md", "job.watch()")
 def _(scene):
     url = scene.job()
     for rank in range(4):

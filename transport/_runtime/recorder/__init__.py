@@ -1,4 +1,4 @@
-"""The flight recorder: what each of its owners has done lately. docs/tracing.md describes it."""
+"""The flight recorder: what each of its owners has done lately. docs/monitoring.md describes it."""
 
 from .dumper import PATIENCE, Dumper
 from .format import CANCELLED, DONE, FAILED, MAX_BYTES, OPEN, SUFFIX, TIMEOUT, Count, Dump, Event, Owner, Time

@@ -53,7 +53,7 @@ def test_the_verdict_on_format_1():
     assert [(entry["group"], entry["rank"]) for entry in found["consequences"]] == [("a", 0)]
     text = judge(RECORDED)
     assert f"First cause:\n  {reason}\n" in text
-    assert text in (ROOT / "docs/tracing.md").read_text()
+    assert text in (ROOT / "docs/monitoring.md").read_text()
 
 
 def test_missing_cut_off_empty_and_foreign_files(directory):
