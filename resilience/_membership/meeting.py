@@ -23,7 +23,7 @@ class MeetingStore(Store):
         self, membership: Membership, view_id: str, ended: Callable[[], str | None], scope: str = ""
     ) -> None:
         super().__init__()
-        self._membership, self._ended, self._engine = membership, ended, current()
+        self._membership, self._ended, self._io = membership, ended, current()
         self._prefix, self._receipt = (
             f"{MEETING}{view_id}/key/{scope}",
             f"{MEETING}{view_id}/receipt/{scope}{new_id()}",
@@ -112,7 +112,7 @@ class MeetingStore(Store):
     ) -> T:
         self._alive()
         seconds = (timeout or self.timeout).total_seconds() or None  # type: ignore[attr-defined]
-        return self._engine.call_blocking(
+        return self._io.call_blocking(
             lambda: within(seconds, work, lambda: f"the group's store lacks {list(keys)}")
         )
 

@@ -255,7 +255,7 @@ class ReadServer:
         self, found: Lendable, wanted: Wanted, start: int, stop: int, basis: Basis | None, grain: int
     ) -> int:
         """Send one batch, and return its size on the wire."""
-        engine, link = current(), self.link
+        io, link = current(), self.link
 
         def send() -> int | Refused:
             try:
@@ -263,10 +263,8 @@ class ReadServer:
             except Refused as refusal:
                 return refusal  # raising it here would end the link
             nbytes = payload.nbytes + (delta.patch.length + _DELTA_HEADER if delta else 0)
-            engine.soon(
-                self._count, found, nbytes
-            )  # now, since the reader may apply it before `send` returns
-            engine.soon(link.control.post, protocol.Batch(stop - start, grain, delta and delta.patch))
+            io.soon(self._count, found, nbytes)  # now, since the reader may apply it before `send` returns
+            io.soon(link.control.post, protocol.Batch(stop - start, grain, delta and delta.patch))
             self._clock.waiting = True
             for part in [payload, blob_payload(delta)] if delta else [payload]:
                 part.grain = grain

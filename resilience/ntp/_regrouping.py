@@ -1,4 +1,4 @@
-"""A training rank on the engine: it posts its standing, waits for the others, and ends an epoch that cannot go on."""
+"""A training rank on the I/O thread: it posts its standing, waits for the others, and ends a broken epoch."""
 
 import enum
 import functools

@@ -89,7 +89,7 @@ class Trainer:
             "", f"{TRAINING}{replica}", rank, degrees[replica], min_world_size=min_degree, standing=standing
         )
         self._replica = replica
-        self._engine: IoThread | None = None
+        self._io: IoThread | None = None
         self._core: Regrouping | None = None
         self._state: TrainingState | None = None
         self._sync: GradientSync | None = None  # while an epoch runs
@@ -105,7 +105,7 @@ class Trainer:
         """Returns once this rank has a seat and the job's state. For a spare, that is when it is needed."""
         if self._core:
             raise RuntimeError("this trainer has been entered already; make a new one to join again")
-        self._engine, settings = IoThread.acquire(), self._settings
+        self._io, settings = IoThread.acquire(), self._settings
         try:
             me = msgspec.structs.replace(self._me, id=new_id())
             membership = TrainingMembership(self._url, settings.token, settings.lease, me, self._address)
@@ -123,8 +123,8 @@ class Trainer:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        engine, core = self._engine, self._core
-        if engine and engine.inherited:
+        io, core = self._io, self._core
+        if io and io.inherited:
             return
 
         async def hand_over(core: Regrouping) -> None:
@@ -133,17 +133,17 @@ class Trainer:
                     await core.hand_over()
 
         try:
-            if engine and core and error is None:
+            if io and core and error is None:
                 self._call(lambda: hand_over(core))
         finally:
-            self._engine = self._sync = None
-            if engine and core:
-                engine.call_blocking(lambda: core.leave(error), shield=True)
+            self._io = self._sync = None
+            if io and core:
+                io.call_blocking(lambda: core.leave(error), shield=True)
                 if core.groups:
                     core.groups.close()
-            if engine:
-                engine.release()
-            if engine and self._power and self._epoch:
+            if io:
+                io.release()
+            if io and self._power and self._epoch:
                 self._power(Pace(1.0, 1.0, self.pace.batch))
 
     def step(self, function: Callable[[Step], object]) -> float:
@@ -151,7 +151,7 @@ class Trainer:
 
         If a rank is lost on the way, the survivors regroup and `function` runs again.
         """
-        if self._core is None or self._engine is None:
+        if self._core is None or self._io is None:
             raise Closed("this trainer is not open: use it in a `with` block")
         core = self._core
         self.goodput.useful(self._dealt.share)  # the caller's own work since the last step
@@ -237,8 +237,8 @@ class Trainer:
         )
 
     def _call(self, work: Callable[[], Awaitable[T]]) -> T:
-        assert self._engine is not None
-        return self._engine.call_blocking(work)
+        assert self._io is not None
+        return self._io.call_blocking(work)
 
     def _lose_epoch(self) -> None:
         self._phase, self._sync = self._phase.to(StepPhase.REGROUPING), None

@@ -95,17 +95,17 @@ def decoded(answer: bytes, kind: type[T]) -> T:
 
 @contextlib.contextmanager
 def observing(url: str, token: str | bytes | None, timeout: float) -> Iterator[tuple[IoThread, Observer]]:
-    """An open observer, for blocking code: call it through `engine.call_blocking`."""
+    """An open observer, for blocking code: call it through `io.call_blocking`."""
     observer = Observer(url, job_token(token), check_seconds("timeout", timeout))
-    engine = IoThread.acquire()
+    io = IoThread.acquire()
     try:
-        engine.call_blocking(observer.open)
-        yield engine, observer
+        io.call_blocking(observer.open)
+        yield io, observer
     finally:
         try:
-            engine.call_blocking(observer.aclose, shield=True)
+            io.call_blocking(observer.aclose, shield=True)
         finally:
-            engine.release()
+            io.release()
 
 
 @dataclass(frozen=True)
@@ -126,12 +126,12 @@ def survey(
     url: str, topic: str, body: bytes = b"", *, token: str | bytes | None = None, timeout: float = 5.0
 ) -> Survey:
     """Every live member's and inbox's answer to one question. Raises `TimeoutError` if the store cannot be reached."""
-    with observing(url, token, timeout) as (engine, observer):
+    with observing(url, token, timeout) as (io, observer):
 
         async def work() -> tuple[dict[str, MemberRecord], dict[str, bytes], dict[str, str]]:
             await observer.refresh()
             asked = observer.roster.members | {inbox.id: inbox for inbox in inboxes(observer.roster)}
             return asked, *await observer.each(asked.values(), lambda m: observer.ask(m, topic, body))
 
-        found = engine.call_blocking(work)
+        found = io.call_blocking(work)
     return Survey(observer.roster, *found, observer.silent)

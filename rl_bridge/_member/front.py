@@ -41,22 +41,22 @@ class Front(Generic[C]):
         self.attendance: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         self.last: C | None = None  # stays after the exit, so that properties can still be read
         self._name, self._make = name, make
-        self._engine: IoThread | None = None
+        self._io: IoThread | None = None
 
     @property
     def core(self) -> C:
         if self.last is None:
             raise RuntimeError(f"enter the {self._name} first: use `{'' if self.blocking else 'async '}with`")
-        if self._engine is None:
+        if self._io is None:
             raise Closed(f"this {self._name} is closed")
-        self._engine.check_process()
+        self._io.check_process()
         return self.last
 
     async def enter(self) -> None:
-        if self._engine:
+        if self._io:
             raise RuntimeError(f"this {self._name} has been entered already")
         self.last = core = self._make()
-        self._engine = IoThread.acquire()
+        self._io = IoThread.acquire()
         try:
             await self.call(core.open)
         except BaseException as error:
@@ -64,8 +64,8 @@ class Front(Generic[C]):
             raise
 
     async def exit(self, cause: BaseException | None) -> None:
-        engine, core = self._engine, self.last
-        if engine is None or core is None or engine.inherited:
+        io, core = self._io, self.last
+        if io is None or core is None or io.inherited:
             return
         try:
             if cause is None:
@@ -74,9 +74,9 @@ class Front(Generic[C]):
             try:
                 await self.call(lambda: core.aclose(cause), shield=True)
             finally:
-                if self._engine is engine:  # or another task has left at the same time
-                    self._engine = None
-                    engine.release()
+                if self._io is io:  # or another task has left at the same time
+                    self._io = None
+                    io.release()
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -93,11 +93,11 @@ class Front(Generic[C]):
     async def call(
         self, work: Callable[[], Awaitable[T]], *, undo: Undo[T] | None = None, shield: bool = False
     ) -> T:
-        if self._engine is None:
+        if self._io is None:
             raise Closed(f"this {self._name} is closed")
         if self.blocking:
-            return self._engine.call_blocking(work, undo=undo, shield=shield)
-        return await self._engine.call(work, undo=undo, shield=shield)
+            return self._io.call_blocking(work, undo=undo, shield=shield)
+        return await self._io.call(work, undo=undo, shield=shield)
 
     async def attend(self, work: Callable[[], Awaitable[T]], *, undo: Undo[T] | None = None) -> T:
         """A call during which a backend such as NCCL may launch its kernels."""
@@ -125,8 +125,8 @@ class Front(Generic[C]):
         return threading.get_ident() if self.blocking else anyio.get_current_task().id
 
     def soon(self, function: Callable[..., object], *args: object) -> None:
-        if self._engine:
-            self._engine.soon(function, *args)
+        if self._io:
+            self._io.soon(function, *args)
 
     def shield(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext() if self.blocking else anyio.CancelScope(shield=True)

@@ -32,7 +32,7 @@ class Caller(abc.ABC):
     @abc.abstractmethod
     async def call(
         self,
-        engine: IoThread,
+        io: IoThread,
         work: Callable[[], Awaitable[T]],
         *,
         undo: Undo[T] | None = None,
@@ -62,13 +62,13 @@ class Awaiting(Caller):
 
     async def call(
         self,
-        engine: IoThread,
+        io: IoThread,
         work: Callable[[], Awaitable[T]],
         *,
         undo: Undo[T] | None = None,
         shield: bool = False,
     ) -> T:
-        return await engine.call(work, undo=undo, shield=shield)
+        return await io.call(work, undo=undo, shield=shield)
 
     async def readable(self, fd: int, deadline: float) -> None:
         self._burst = 0
@@ -143,17 +143,17 @@ class Blocking(Caller):
 
     async def call(
         self,
-        engine: IoThread,
+        io: IoThread,
         work: Callable[[], Awaitable[T]],
         *,
         undo: Undo[T] | None = None,
         shield: bool = False,
     ) -> T:
         if shield:
-            return engine.call_blocking(work, shield=True)
-        with _swapped(_ctrl_c.handle, signal.default_int_handler):  # the engine holds it in its own way
+            return io.call_blocking(work, shield=True)
+        with _swapped(_ctrl_c.handle, signal.default_int_handler):  # the I/O thread holds it in its own way
             _ctrl_c.check()
-            return engine.call_blocking(work, undo=undo)
+            return io.call_blocking(work, undo=undo)
 
     async def readable(self, fd: int, deadline: float) -> None:
         poll = select.poll()
@@ -268,6 +268,6 @@ class Doorbell:
 
 
 async def wait_for_pipe(pipe: Pipe, seconds: float) -> None:
-    """For the engine, which looks again after `seconds`, since the caller may take what it was waiting for."""
+    """For the I/O thread, which looks again after `seconds`, since the caller may take what it was waiting for."""
     with anyio.move_on_after(seconds):
         await (anyio.wait_readable if pipe.event == select.POLLIN else anyio.wait_writable)(pipe.fileno())

@@ -40,15 +40,15 @@ async def listening(
     if type(max_message_bytes) is not int or not 0 <= max_message_bytes < 1 << 63:
         raise ValueError(f"max_message_bytes must be a whole number of bytes, not {max_message_bytes!r}")
     end = _Listening(settings, max_message_bytes, settings.device if device_named else None)
-    engine = IoThread.acquire()
+    io = IoThread.acquire()
     try:
-        await caller.call(engine, lambda: end.server.open(address))
+        await caller.call(io, lambda: end.server.open(address))
         yield Listener(end, caller)
     finally:
         try:
-            await caller.call(engine, end.aclose, shield=True)
+            await caller.call(io, end.aclose, shield=True)
         finally:
-            engine.release()
+            io.release()
 
 
 class Listener:
@@ -68,18 +68,18 @@ class Listener:
         end.check_open()
         check_timeout(timeout)
         # For the receiver, and now: another task may close the listener meanwhile.
-        engine = IoThread.acquire()
+        io = IoThread.acquire()
         try:
             with end.settings.attendance:
                 accepted = await self._caller.call(
-                    engine,
+                    io,
                     lambda: within(timeout, end.accept, lambda: f"no sender has connected to {self.address}"),
                     undo=end.put_back,
                 )
         except BaseException:
-            engine.release()
+            io.release()
             raise
-        return Receiver(engine, accepted, type(self._caller)())
+        return Receiver(io, accepted, type(self._caller)())
 
 
 class _Listening:

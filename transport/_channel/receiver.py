@@ -25,8 +25,8 @@ class Message:
 class Receiver:
     """Made by `Listener.accept`. Iterating yields messages until the sender closes cleanly."""
 
-    def __init__(self, engine: IoThread, end: Receiving, caller: Caller) -> None:
-        self._engine: IoThread | None = engine
+    def __init__(self, io: IoThread, end: Receiving, caller: Caller) -> None:
+        self._io: IoThread | None = io
         self._end, self._caller = end, caller
 
     @property
@@ -44,9 +44,9 @@ class Receiver:
 
         If `into` does not fit the message, a ValueError is raised and the message stays next in line.
         """
-        if self._engine is None:
+        if self._io is None:
             raise Closed("this receiver is closed")
-        self._engine.check_process()
+        self._io.check_process()
         if into is not None and type(into) is not dict and not isinstance(into, Mapping):
             raise TypeError(f"into must be a mapping from name to tensor, not {type(into).__name__}")
         check_timeout(timeout)
@@ -54,12 +54,12 @@ class Receiver:
         return Message(arrival.tensors, arrival.meta)
 
     async def aclose(self) -> None:
-        if engine := self._engine:
-            self._engine = None
+        if io := self._io:
+            self._io = None
             try:
-                await self._caller.call(engine, lambda: close(self._end), shield=True)
+                await self._caller.call(io, lambda: close(self._end), shield=True)
             finally:
-                engine.release()
+                io.release()
 
     async def __aenter__(self) -> Self:
         return self

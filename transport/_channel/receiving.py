@@ -1,6 +1,6 @@
-"""The state of a channel's receiving end, which the caller's thread and the engine share under a lock.
+"""The state of a channel's receiving end, which the caller's thread and the I/O thread share under a lock.
 
-`recv` reads the lane on the caller's thread. The engine takes the same steps when the sender asks for them
+`recv` reads the lane on the caller's thread. The I/O thread takes the same steps when the sender asks for them
 and the caller is away, and it runs the transfers that come on the backend.
 """
 
@@ -39,7 +39,7 @@ from .statistics import lane_error, note_loss
 
 _SMALL_COPY = 512 << 10  # waking a worker takes longer than copying this
 # A caller that has just been here will be back, and can then take a message without a second copy. So the
-# engine leaves the lane to it for a moment, and for a little longer if it keeps coming.
+# I/O thread leaves the lane to it for a moment, and for a little longer if it keeps coming.
 _MOMENT, _LONGEST_DELAY = 0.005, 0.05
 
 
@@ -56,7 +56,7 @@ class Receiving:
         recorder: BaseRecorder[Any],
     ) -> None:
         self.link, self.peer, self.recorder = link, link.control.peer, recorder
-        self._attendance, self._engine = settings.attendance, current()
+        self._attendance, self._io = settings.attendance, current()
         self._max_bytes, self._device = max_bytes, device
         self._inline_bytes = lane.inline_bytes(link, settings) if device.type == "cpu" else 0
         self._lock = threading.Lock()
@@ -106,7 +106,7 @@ class Receiving:
         return len(self._arrivals)
 
     async def recv(self, request: RecvRequest, timeout: float | None, caller: Caller) -> Arrival:
-        self._engine.check_process()
+        self._io.check_process()
         await caller.start()
         started = time.monotonic()
         deadline = math.inf if timeout is None else started + timeout
@@ -115,7 +115,7 @@ class Receiving:
         try:
             await caller.share(self._last_cost)
             if request.ready:  # first: after a grant, a long queue of kernels would look like a stall
-                self._engine.soon(self._start_when_ready, request, request.ready)
+                self._io.soon(self._start_when_ready, request, request.ready)
             if (arrival := await self._next(request, deadline, caller)) is None:
                 raise self._late(timeout)
             if request.into and arrival.request is not request:
@@ -135,7 +135,7 @@ class Receiving:
                 self._grant()  # it may have read what the sender waits to hear of
             self.recorder.end(self._record(request), error, DONE if isinstance(error, EndOfStream) else None)
             if request.used and not self._closed:
-                await caller.call(self._engine, lambda: self._let_go(request), shield=True)
+                await caller.call(self._io, lambda: self._let_go(request), shield=True)
             raise
         finally:
             self._turn.release()
@@ -179,7 +179,7 @@ class Receiving:
         if arrival.cost <= _SMALL_COPY and request.on_host and self._device.type == "cpu":
             return arrival.copy_to(request.into, request.dense)
         return await caller.call(
-            self._engine, lambda: in_thread(lambda: arrival.copy_to(request.into, request.dense))
+            self._io, lambda: in_thread(lambda: arrival.copy_to(request.into, request.dense))
         )
 
     def settle(self, count: int) -> None:
@@ -204,7 +204,7 @@ class Receiving:
                     return False
                 arrival = self._begin(msgpack.from_peer(protocol.begins, body))
             if not arrival.inline:
-                self._engine.soon(self._changed.notify)
+                self._io.soon(self._changed.notify)
                 return True
             if arrival.missing and not self._lane.fill(arrival.missing):
                 return False
@@ -216,7 +216,7 @@ class Receiving:
             return True
         except BaseException as error:
             self._broken = True
-            self._engine.soon(self._give_up, lane_error(self.peer, error))
+            self._io.soon(self._give_up, lane_error(self.peer, error))
             if not isinstance(error, Exception):
                 raise
             return False
@@ -245,7 +245,7 @@ class Receiving:
 
     def _grant(self) -> None:
         if self._window.grant(waiting=self._request is not None and not self._request.ready):
-            self._engine.soon(self._acknowledge)
+            self._io.soon(self._acknowledge)
 
     # The rest runs on the I/O thread.
 

@@ -42,31 +42,31 @@ async def connected(
     parse(address)
     check_seconds("linger", linger)
     check_timeout(timeout)
-    engine, opening = IoThread.acquire(), _Opening(address, settings, patient=timeout is not None)
+    io, opening = IoThread.acquire(), _Opening(address, settings, patient=timeout is not None)
     cause: BaseException | None = None
     try:
         with settings.attendance:
-            end = await caller.call(engine, lambda: within(timeout, opening.open, lambda: opening.waiting))
-        sender = Sender(engine, end, settings, caller)
+            end = await caller.call(io, lambda: within(timeout, opening.open, lambda: opening.waiting))
+        sender = Sender(io, end, settings, caller)
         yield sender
-        if not engine.inherited:
+        if not io.inherited:
             await sender.flush(timeout=linger)
     except BaseException as error:
         cause = error
         raise
     finally:
         try:
-            await caller.call(engine, lambda: opening.aclose(cause), shield=True)
+            await caller.call(io, lambda: opening.aclose(cause), shield=True)
         finally:
             cause = None  # its traceback leads back here
-            engine.release()
+            io.release()
 
 
 class Sender:
     """Made by `connect`."""
 
-    def __init__(self, engine: IoThread, end: Sending, settings: Settings, caller: Caller) -> None:
-        self._engine, self._end, self._settings, self._caller = engine, end, settings, caller
+    def __init__(self, io: IoThread, end: Sending, settings: Settings, caller: Caller) -> None:
+        self._io, self._end, self._settings, self._caller = io, end, settings, caller
 
     @property
     def backend(self) -> str:
@@ -83,7 +83,7 @@ class Sender:
     ) -> None:
         """Send tensors, and `meta` as MessagePack. Returns when the tensors may be changed again."""
         end, caller = self._end, self._caller
-        self._engine.check_process()
+        self._io.check_process()
         end.check_open()
         check_timeout(timeout)
         if type(tensors) is not dict and not isinstance(tensors, Mapping):
@@ -108,7 +108,7 @@ class Sender:
         check_timeout(timeout)
         with end.recorder.operation("flush", peer=end.peer), self._settings.attendance:
             await self._caller.call(
-                self._engine, lambda: within(timeout, end.flush, lambda: f"{end.peer} still lacks messages")
+                self._io, lambda: within(timeout, end.flush, lambda: f"{end.peer} still lacks messages")
             )
 
 

@@ -1,4 +1,4 @@
-"""The state of a channel's sending end, which the caller's thread and the engine share under a lock.
+"""The state of a channel's sending end, which the caller's thread and the I/O thread share under a lock.
 
 A message that fits the credit and the lane is written on the caller's thread. Whatever has to wait its turn,
 or goes to the backend, is left to the I/O thread, so that it moves on while the caller's loop is blocked.
@@ -36,7 +36,7 @@ from .callers import Caller, Doorbell, deadline_of, wait_for_pipe
 from .forms import Bundle, Form, Forms
 from .statistics import lane_error, note_loss
 
-_TICK = 0.01  # seconds without movement on the lane after which the engine steps in
+_TICK = 0.01  # seconds without movement on the lane after which the I/O thread steps in
 _IDLE_TICKS = 10  # after so many, it stops looking until the next message
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -76,7 +76,7 @@ class Sending:
         self.error: TransportError | None = None
         self.peer_closed = False
         self.on_news: Callable[[], None] = lambda: None  # on the I/O thread, after each `Ack` and at the end
-        self._attendance, self._engine = settings.attendance, current()
+        self._attendance, self._io = settings.attendance, current()
         self._max_bytes, self._limit = terms.max_message_bytes, terms.limit
         self._inline_bytes = min(terms.inline_bytes, lane.inline_bytes(link, settings))
         self._lock = threading.Lock()
@@ -104,7 +104,7 @@ class Sending:
     def check_open(self) -> None:
         if self._closed:
             raise Closed("this sender is closed")
-        self._engine.check_process()
+        self._io.check_process()
 
     def prepare(self, tensors: Mapping[str, Any], meta: bytes) -> Outgoing:
         """On the thread whose CUDA streams the message must follow."""
@@ -143,7 +143,7 @@ class Sending:
             else:
                 with self._attendance:
                     await caller.call(
-                        self._engine, lambda: within(timeout, lambda: self.send_in_turn(message), self._late)
+                        self._io, lambda: within(timeout, lambda: self.send_in_turn(message), self._late)
                     )
         except TimeoutError:
             if not message.number or message.views is None:
@@ -186,7 +186,7 @@ class Sending:
         self._push()
         if not self._watching:
             self._watching = True
-            self._engine.soon(self._woken.notify)
+            self._io.soon(self._woken.notify)
 
     def _push(self) -> int:
         try:
@@ -199,7 +199,7 @@ class Sending:
 
     def _break(self, error: BaseException) -> None:
         self._broken = True
-        self._engine.soon(self._give_up, lane_error(self.peer, error))
+        self._io.soon(self._give_up, lane_error(self.peer, error))
 
     def _give_up(self, error: TransportError) -> None:
         async def soon() -> None:
@@ -270,7 +270,7 @@ class Sending:
             raise copy.copy(self.error)
 
     def urge(self, cost: int = 0) -> None:
-        """On the I/O thread: have both engines move what has been sent, in case either caller is busy."""
+        """On the I/O thread: have both I/O threads move what has been sent, in case either caller is busy."""
         if self.error:
             return
         if (sent := self.sent) > max(self._asked, self.acknowledged) or cost:

@@ -172,7 +172,7 @@ class _Attempt:
         self.local_host = connection.local_host
         self.aborted = threading.Event()
         self._connection, self._streams = connection, streams
-        self._engine = current()
+        self._io = current()
         self._heard: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._verdict: _Verdict | None = None
         self._backend: Backend | None = None
@@ -199,7 +199,7 @@ class _Attempt:
                 await in_thread(self._backend.close)
 
     def exchange(self, data: bytes = b"") -> bytes:
-        self._engine.soon(self._connection.post, _Step(data))
+        self._io.soon(self._connection.post, _Step(data))
         if (reply := self._heard.get()) is None:
             self._heard.put(None)
             raise _PeerFailed
@@ -208,11 +208,11 @@ class _Attempt:
     def stream(self) -> socket.socket:
         if callable(self._streams):
             try:
-                sock = self._engine.call_blocking(self._streams)
+                sock = self._io.call_blocking(self._streams)
             except (PeerLost, OSError) as error:
                 # The port answered a moment ago, so this is a fault of the network, not of the backend.
                 lost = sockets.explained(error, f"lost {self._connection.peer} while opening a link")
-                self._engine.soon(self._connection.fail, lost)
+                self._io.soon(self._connection.fail, lost)
                 raise
             try:
                 self.exchange()
@@ -226,7 +226,7 @@ class _Attempt:
         return sock
 
     def together(self, jobs: Sequence[Callable[[], None]], abort: Callable[[], None]) -> None:
-        self._engine.workers.together(jobs, abort)
+        self._io.workers.together(jobs, abort)
 
     def _open(self, name: str) -> str | None:
         """None if this half works, and an empty reason if only the peer's half is at fault."""

@@ -33,8 +33,8 @@ _EXIT_SECONDS = 5.0
 
 def current() -> "IoThread":
     """The `IoThread` that this code runs on."""
-    engine: IoThread = _local.engine
-    return engine
+    io: IoThread = _local.io
+    return io
 
 
 class _Selector(selectors.EpollSelector):
@@ -104,9 +104,9 @@ class IoThread:
     @classmethod
     def _at_exit(cls) -> None:
         """Stop what was left open: a daemon thread that is inside torch at the very end aborts the process."""
-        engine, cls._shared = cls._shared, None
-        if engine:
-            engine._stop(_EXIT_SECONDS)
+        io, cls._shared = cls._shared, None
+        if io:
+            io._stop(_EXIT_SECONDS)
 
     @classmethod
     def _after_fork(cls) -> None:
@@ -174,7 +174,7 @@ class IoThread:
         return call.result()
 
     def _run(self) -> None:
-        _local.engine, _local.loop = self, self._loop
+        _local.io, _local.loop = self, self._loop
         with contextlib.suppress(ImportError):
             import sniffio
 
@@ -214,16 +214,16 @@ def _refuse(future: Future[Any]) -> None:
 
 
 class _Call(Generic[T]):
-    def __init__(self, engine: IoThread, function: Callable[[], Awaitable[T]], undo: Undo[T] | None) -> None:
+    def __init__(self, io: IoThread, function: Callable[[], Awaitable[T]], undo: Undo[T] | None) -> None:
         self.future: Future[T] = Future()
-        self._engine, self._function, self._undo = engine, function, undo
+        self._io, self._function, self._undo = io, function, undo
         self._scope: anyio.CancelScope | None = None
-        engine._calls.add(self.future)  # before the check, so that a stopping thread sees one or the other
-        self.future.add_done_callback(engine._calls.discard)
-        if engine.inherited or engine._stopping.is_set():
+        io._calls.add(self.future)  # before the check, so that a stopping thread sees one or the other
+        self.future.add_done_callback(io._calls.discard)
+        if io.inherited or io._stopping.is_set():
             _refuse(self.future)
         else:
-            engine.soon(engine.spawn, self._run)
+            io.soon(io.spawn, self._run)
 
     def result(self) -> T:
         try:
@@ -232,7 +232,7 @@ class _Call(Generic[T]):
             del self.future  # an error's traceback leads back here, and holds the caller's frames
 
     def withdraw(self) -> Future[None]:
-        return _Call(self._engine, self._withdraw, None).future
+        return _Call(self._io, self._withdraw, None).future
 
     async def _run(self) -> None:
         try:

@@ -38,7 +38,7 @@ class InboxOptions:
 class Collecting:
     """Fills the queues in the background. The owner empties them on its own thread, and calls `settled`."""
 
-    engine: IoThread
+    io: IoThread
 
     def __init__(self, options: InboxOptions) -> None:
         self._options, settings = options, options.settings
@@ -56,7 +56,7 @@ class Collecting:
         claim.topics.update({protocol.STATUS: self._status, "trace": self._trace})
 
     async def open(self) -> None:
-        claim, self.engine = self.claim, current()
+        claim, self.io = self.claim, current()
         recording.start(self.recorder)
         await within(
             self._options.join_timeout,
@@ -91,7 +91,7 @@ class Collecting:
         urgent = origin.unreported >= self._options.max_bytes // 4
         if not self._reporting or (urgent and not self._urgent):
             self._reporting, self._urgent = True, urgent
-            self.engine.soon(self._taken.notify)
+            self.io.soon(self._taken.notify)
 
     async def _report(self) -> None:
         while True:

@@ -56,7 +56,7 @@ class Delivering(Session):
     `add` is called on the owner's thread, and the rest on the I/O thread.
     """
 
-    engine: IoThread
+    io: IoThread
 
     def __init__(self, options: OutboxOptions) -> None:
         super().__init__(options.url, options.settings.token, options.settings.lease)
@@ -79,7 +79,7 @@ class Delivering(Session):
         self.on_change = self._follow
 
     async def open(self) -> None:
-        self.engine = current()
+        self.io = current()
         recording.start(self.recorder)
         await within(self._options.join_timeout, super().open, lambda: f"cannot reach the job: {self.outage}")
         self.tasks.start(self._deliver)
@@ -120,7 +120,7 @@ class Delivering(Session):
                 if end.offer(end.prepare(parcel.tensors, parcel.meta)):
                     self._sent += 1
                 else:
-                    self.engine.soon(self.changed.notify)
+                    self.io.soon(self.changed.notify)
             return True
 
     def check_usable(self) -> None:

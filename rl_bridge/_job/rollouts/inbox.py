@@ -71,7 +71,7 @@ class Inbox:
             await caller.share(_LEAST_BYTES)
             while True:
                 if core.claim.in_doubt:
-                    await caller.call(core.engine, core.claim.confirm)
+                    await caller.call(core.io, core.claim.confirm)
                 core.claim.check()
                 while taken := core.queues.take(oldest):
                     item, origin = taken
@@ -82,7 +82,7 @@ class Inbox:
                     core.recorder.note("refuse", peer=origin.label, version=item.version)
                 if (left := deadline - time.monotonic()) <= 0:
                     raise TimeoutError(f"{_lacking(core, oldest)} (timeout={timeout:g} s)")
-                await caller.call(core.engine, lambda: core.wait(left))
+                await caller.call(core.io, lambda: core.wait(left))
 
     def statistics(self) -> InboxStatistics:
         """Also after the inbox has closed."""

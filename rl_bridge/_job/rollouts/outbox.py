@@ -90,10 +90,8 @@ class Outbox:
                     if core.add(parcel):
                         break
                 if (left := deadline - time.monotonic()) <= 0:
-                    raise TimeoutError(
-                        f"{await caller.call(core.engine, core.explain)} (timeout={timeout:g} s)"
-                    )
-                await caller.call(core.engine, lambda: core.room(cost, left))
+                    raise TimeoutError(f"{await caller.call(core.io, core.explain)} (timeout={timeout:g} s)")
+                await caller.call(core.io, lambda: core.room(cost, left))
             event.bytes = form.nbytes
         await caller.share(cost)
 
@@ -102,7 +100,7 @@ class Outbox:
         core, caller = self._front.core, Blocking() if self._front.blocking else self._caller
         check_timeout(timeout)
         with core.recorder.operation("flush", peer=core.peer):
-            await caller.call(core.engine, lambda: within(timeout, core.flush, core.lacking))
+            await caller.call(core.io, lambda: within(timeout, core.flush, core.lacking))
 
     def statistics(self) -> OutboxStatistics:
         """Also after the outbox has closed."""

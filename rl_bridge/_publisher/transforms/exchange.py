@@ -1,7 +1,7 @@
 """Small tensors that trainer ranks need from each other in order to compute one version.
 
 A rank posts what it has, and others pull it, so a rank waits only for those that hold what it lacks. The
-first rank's engine tells who offers what; that is asked once, and again only after a layout has changed.
+first rank's I/O thread tells who offers what; that is asked once, and again only after a layout has changed.
 """
 
 import functools

@@ -90,9 +90,9 @@ def published_entries(
         await session.open()
         return await session.entries(settings, dtype, partial)
 
-    engine = IoThread.acquire()
+    io = IoThread.acquire()
     try:
-        return engine.call_blocking(lambda: within(timeout, ask, lambda: session.why_none or session.outage))
+        return io.call_blocking(lambda: within(timeout, ask, lambda: session.why_none or session.outage))
     finally:
-        engine.call_blocking(session.aclose, shield=True)
-        engine.release()
+        io.call_blocking(session.aclose, shield=True)
+        io.release()

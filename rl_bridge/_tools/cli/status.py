@@ -32,10 +32,10 @@ def status(
     from ..inspect import status as looking
     from ..inspect.display import status_lines
 
-    with one_line_errors(), observing(url or default_url(), None, timeout) as (engine, observer):
+    with one_line_errors(), observing(url or default_url(), None, timeout) as (io, observer):
 
         def show(before: str = "") -> None:
-            found = engine.call_blocking(lambda: looking.status(observer))
+            found = io.call_blocking(lambda: looking.status(observer))
             print(json_line(found) if as_json else before + "\n".join(status_lines(found)), flush=True)
 
         if not watch:

@@ -24,8 +24,8 @@ _PAUSE = 0.05
 
 
 def verify(url: str, *, token: str | bytes | None = None, timeout: float = 5.0) -> Result:
-    with observing(url, token, timeout) as (engine, observer):
-        return engine.call_blocking(lambda: _Verifying(observer).run())
+    with observing(url, token, timeout) as (io, observer):
+        return io.call_blocking(lambda: _Verifying(observer).run())
 
 
 @dataclass
