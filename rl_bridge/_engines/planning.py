@@ -34,7 +34,7 @@ class LoadPlan:
             self.trace.copies.pop(name, None)
         self.tensors = [t for t in tensors if t.name in self.trace.copies or t.name in self.trace.reads]
         self.kept: list[str] = []
-        """Parameters that nothing is published for, and that stay as they are."""
+        """Parameters of which all or a part is not published, and stays as it is."""
         self._regions: dict[str, list[ParameterRegion]] = defaultdict(list)
         for copies in self.trace.copies.values():
             for _, region in copies:
@@ -63,7 +63,7 @@ class LoadPlan:
                 continue
             if not any(fnmatch.fnmatchcase(self.prefix + name, pattern) for pattern in keep):
                 missing.append(f"{'part of ' * self.loads(name)}{self.prefix + name!r}")
-            elif not self.loads(name):
+            else:
                 self._check_keepable(name)
                 self.kept.append(name)
         if missing:
@@ -81,6 +81,8 @@ class LoadPlan:
             why = f"{type(method).__name__} would process it a second time"
         elif not self.model.in_place and any(self.loads(n) for n, _ in layer.named_parameters(path, False)):
             why = "the engine reloads its layer as a whole"
+        elif self.model.in_place and name in self.trace.padded:
+            why = "the engine zeroes it before a reload"
         else:
             return
         raise LayoutError(f"keep= cannot leave out {name!r}, since {why}; publish it")
@@ -105,7 +107,7 @@ class LoadPlan:
                 experts[region.offset // form.stride[0]] += math.prod(region.shape)
             alike = len(experts) <= 1 or (len(experts) == form.shape[0] and len(set(experts.values())) == 1)
             return alike and 2 * written > size
-        return parameter in self.trace.padded
+        return written - self._filled[parameter] >= self.trace.padded.get(parameter, size)
 
 
 def plan(models: Sequence[Model], tensors: Sequence[Listed], keep: Sequence[str]) -> list[LoadPlan]:

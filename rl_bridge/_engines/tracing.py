@@ -56,8 +56,8 @@ class LoaderTrace:
     """Of the parameters and buffers, as the loader sees them."""
     required: list[str] = field(default_factory=list)
     """The parameters that a checkpoint fills."""
-    padded: set[str] = field(default_factory=set)
-    """Those of them that are marked as larger than what it holds."""
+    padded: dict[str, int] = field(default_factory=dict)
+    """Those of them that the engine zeroes before a reload, and how many elements a checkpoint has at least."""
     copies: dict[str, list[tuple[Box, ParameterRegion]]] = field(default_factory=lambda: defaultdict(list))
     """Boxes of each tensor that are copied as they are."""
     reads: dict[str, list[Box]] = field(default_factory=lambda: defaultdict(list))
@@ -88,7 +88,7 @@ def trace(model: Model, tensors: Sequence[Listed]) -> LoaderTrace:
             if hasattr(parameter, "weight_loader") or getattr(layer, "quant_method", None) is None:
                 found.required.append(name)
             if getattr(parameter, "fill_on_reload", False):
-                found.padded.add(name)
+                found.padded[name] = getattr(parameter, "weight_loader_numel", 0)
     return found
 
 
