@@ -24,7 +24,7 @@ from .server import EngineServer, Pause
 
 T = TypeVar("T")
 log = logging.getLogger("rl_bridge")
-_LONGEST_WAIT = 30.0  # between tries to mend a server that keeps failing
+_LONGEST_WAIT = 30.0  # between tries to mend a paused server that keeps failing
 # By server and not by fleet, or the watcher of an earlier fleet could resume a server in a later one's pause.
 _watchers: dict[str, tuple["Fleet", anyio.CancelScope]] = {}
 
@@ -32,11 +32,13 @@ _watchers: dict[str, tuple["Fleet", anyio.CancelScope]] = {}
 class PushFailed(RuntimeError):
     """No server has taken the version, or one that lacks it could not be paused."""
 
-    def __init__(self, report: Report, serving: list[str]) -> None:
-        super().__init__(report, serving)
+    def __init__(self, report: Report, serving: list[str], paused: list[str]) -> None:
+        super().__init__(report, serving, paused)
         self.report = report
         self.serving = serving
         """The servers that may still be answering requests with older weights."""
+        self.paused = paused
+        """Those that are up, and paused for want of the version. Any other that was dropped is dead or frozen."""
 
     def __str__(self) -> str:
         version, dropped = self.report.version, self.report.dropped
@@ -104,7 +106,7 @@ class Fleet(abc.ABC):
             log.warning("%s has not taken version %d: %s", name, inner.version, reason)
         report = Report(inner.version, delivered, dropped, inner._ticket.sent.nbytes)
         if (serving := sorted(name for name, miss in misses.items() if miss.serving)) or not delivered:
-            raise PushFailed(report, serving)
+            raise PushFailed(report, serving, [name for name, miss in misses.items() if miss.paused])
         return report
 
     def confirm(self, *, timeout: float = 300.0) -> Hashable:
@@ -182,17 +184,20 @@ class Fleet(abc.ABC):
 
     async def _keep_watch(self, replica: Replica, goal: Goal, interval: float) -> None:
         """Between pushes, bring back a server that has restarted, thawed or discarded its weights."""
-        name, wait, timeout = replica.server.name, interval, self._last[2] if self._last else 0.0
+        name, timeout = replica.server.name, self._last[2] if self._last else 0.0
+        wait, retry_at = interval, 0.0
         try:
             async with self._turns[replica]:
                 while not goal.trainer.membership.error:
-                    await anyio.sleep(wait)
-                    if not await replica.needs(goal):
-                        wait = interval
-                    elif miss := await replica.bring(goal, timeout):
+                    await anyio.sleep(interval)
+                    if not await replica.needs(goal, retry=time.monotonic() >= retry_at):
+                        continue
+                    if miss := await replica.bring(goal, timeout):
                         log.warning("%s still lacks version %d: %s", name, goal.stamp.version, miss.reason)
-                        wait = max(min(2 * wait, _LONGEST_WAIT), interval)
+                        wait = min(2 * wait, _LONGEST_WAIT)
+                        retry_at = time.monotonic() + wait
                     else:
+                        wait = interval
                         log.warning("%s lacked version %d, and has it now", name, goal.stamp.version)
         finally:
             _watchers.pop(name, None)

@@ -38,6 +38,7 @@ class Miss:
 
     reason: str
     serving: bool  # whether it may still be answering requests
+    paused: bool = False  # with neither, it is dead or frozen
 
 
 class Replica:
@@ -66,8 +67,8 @@ class Replica:
                 )
             return await self._fence(goal, reason)
 
-    async def needs(self, goal: Goal) -> bool:
-        """Whether it is serving without the version, or waits in our pause. No answer is no reason to act."""
+    async def needs(self, goal: Goal, *, retry: bool) -> bool:
+        """Whether it serves without the version or, with `retry`, waits in our pause. False if it is silent."""
         if self._present(goal) and self._holds(goal) and not self._held:
             return False  # its workers leave the job when they die or discard their weights
         with contextlib.suppress(Exception), anyio.move_on_after(2 * goal.trainer.settings.lease):
@@ -78,7 +79,7 @@ class Replica:
                     return False  # another trainer has taken it over
                 if any("weights" in worker.asleep for worker in workers):
                     return False
-                return self._held or not (self._holds(goal) or await self.server.is_paused())
+                return (retry and self._held) or not (self._holds(goal) or await self.server.is_paused())
         return False
 
     async def _update(self, goal: Goal) -> None:
@@ -164,7 +165,7 @@ class Replica:
                 refused = isinstance(error, EngineRefusal)
                 await anyio.sleep(0.1)
         if paused:
-            return Miss(f"{reason}; it is paused", serving=False)
+            return Miss(f"{reason}; it is paused", serving=False, paused=True)
         silent = self._lost or (self._gone(goal) and not refused)
         serving = self._present(goal) or (not silent and await self._answers(lease))
         return Miss(f"{reason}; it could not be paused" if serving else reason, serving)

@@ -72,7 +72,7 @@ def test_what_does_not_fit_is_refused_before_any_write(serve, publisher, tied, w
     replicas = Replicas(server.url)
     with pytest.raises(PushFailed, match=f"no server has taken version 1.*{culprit}") as caught:
         replicas.push(publisher.publish(weights, 1))
-    assert (caught.value.serving, list(caught.value.report.dropped)) == ([], [server.url])
+    assert (caught.value.serving, caught.value.paused) == ([], [server.url])
     assert server.paused
     assert server.holds({})
 
@@ -93,6 +93,28 @@ def test_a_tied_trainer_a_frozen_parameter_and_a_skipped_one(serve, publisher):
     server.wake()
     with pytest.raises(PushFailed, match="keep= leaves out 'o', but the server has no value"):
         replicas.push(publisher.publish(weights, 2))
+
+
+@pytest.mark.parametrize(
+    ("engine", "refusal"),
+    [
+        ("in place", None),
+        ("layer by layer", "reloads its layer as a whole"),
+        ("zeroing", "zeroes it before a reload"),
+        ("discarded", "has no value for it"),
+    ],
+)
+def test_part_of_a_fused_parameter_is_kept_only_where_it_survives(serve, publisher, engine, refusal):
+    server, weights = (
+        serve(lambda rank: [ToyModel(Toy(rank), engine != "layer by layer")]),
+        checkpoint(1, k=None),
+    )
+    for worker in server.engines:
+        worker.discarded = engine == "discarded"
+        vars(worker.all[0].module.qk).update(fill_on_reload=engine == "zeroing", weight_loader_numel=24)
+    with pytest.raises(PushFailed, match=f"'qk'.*{refusal}") if refusal else contextlib.nullcontext():
+        Replicas(server.url, keep="qk").push(publisher.publish(weights, 1))
+    assert server.holds({} if refusal else weights)
 
 
 def test_a_server_that_fails_is_paused_and_the_next_trainer_resumes_it(serve, url):
@@ -161,6 +183,17 @@ def test_a_restarted_server_is_paused_and_caught_up_between_pushes(serve, publis
     assert server.holds(A)
     assert at_pause == [[0, 0]]
     assert replicas.confirm() != token
+
+
+def test_a_server_that_keeps_failing_is_paused_again_at_the_next_check(serve, publisher):
+    server, tries = serve(), []
+    server.engines[0].all[0].failure = MemoryError()
+    with inject("replica.paused", tries.append):
+        with pytest.raises(PushFailed):
+            Replicas(server.url, watch=0.01).push(publisher.publish(A, 1))
+        while len(tries) < 12:  # by then, the wait between tries at a paused server is 20 s
+            server.paused = False
+            until(lambda: server.paused, 4)
 
 
 def test_discarded_weights_are_written_again_and_never_while_asleep(serve, publisher):
