@@ -77,7 +77,7 @@ def main():
     args = harness.parser("bench.trl_sync", __doc__, ["sync"]).parse_args()
     multiprocessing.set_forkserver_preload(["tests.frameworks.preload_trl"])
     model = snapshot_download(rig.SMOL, local_files_only=True, allow_patterns=["*.json", "model.safetensors"])
-    children = [server := rig.Server(model, dtype="bfloat16", generates=True)]
+    children = [server := rig.Server(model, trl_ranks.IN_PLACE, dtype="bfloat16", generates=True)]
     try:
         with tempfile.TemporaryDirectory() as folder:
             children.append(receiver := Child(_receive, model, folder))

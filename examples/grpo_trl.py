@@ -32,7 +32,7 @@ def own_server():
         parser.error("vLLM needs a GPU, and there is none here: give --server")
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", str(torch.cuda.device_count() - 1))
     command = ["vllm", "serve", args.model, "--host=127.0.0.1", "--port=8000", "--gpu-memory-utilization=0.3"]
-    command += ["--logprobs-mode=processed_logprobs"]
+    command += ["--logprobs-mode=processed_logprobs", '--weight-transfer-config={"backend": "rl_bridge"}']
     settings = {
         "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_NO_USAGE_STATS": "1",

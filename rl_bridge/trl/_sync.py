@@ -12,7 +12,7 @@ from accelerate.utils import broadcast_object_list
 
 from .._job import launched
 from ..blocking import Publisher
-from ..vllm import Replicas
+from ..vllm import PushFailed, Replicas
 
 T = TypeVar("T")
 log = logging.getLogger("rl_bridge")
@@ -43,8 +43,15 @@ class ServerSync:
                 self._replicas = self._open.enter_context(Replicas([self._client.base_url]))
         self._version = max(step, self._version + 1)
         update = self._publisher.publish(model, self._version, timeout=self._timeout)
-        if self._replicas:
+        if self._replicas is None:
+            return
+        try:
             self._replicas.push(update, timeout=self._timeout)
+        except PushFailed as failure:
+            if failure.paused:  # it is up, so waiting would not help
+                raise
+            log.warning("waiting up to %g s for the vLLM server to come back", self._timeout)
+            self._replicas.confirm(timeout=self._timeout)
 
     def on_current_weights(self, generate: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """TRL retries a request across a restart of the server, which would answer from its start-up weights."""

@@ -17,7 +17,7 @@ from tests.engines import rig
 from . import trl_ranks
 
 multiprocessing.set_forkserver_preload(["tests.frameworks.preload_trl"])
-FLAGS = "--logprobs-mode=processed_logprobs", "--max-num-seqs=16"
+FLAGS = "--logprobs-mode=processed_logprobs", "--max-num-seqs=16", trl_ranks.IN_PLACE
 CLOSE = 1e-3
 
 
@@ -28,10 +28,6 @@ class Served:
 
     def start(self, port):
         self.server = rig.Server(self.model, *FLAGS, port=port, generates=True).ready()
-
-    def restart(self):
-        self.server.kill()
-        self.start(self.server.port)
 
 
 @pytest.fixture(scope="module")
@@ -55,12 +51,18 @@ def result(ranks):
     return first
 
 
-def test_the_reward_rises_under_fsdp2_through_a_restart_of_the_server(train, served):
+def test_the_reward_rises_under_fsdp2_through_restarts_of_the_server(train, served):
     ranks = train("fsdp2", {"max_steps": 12}, pause_at=6)
     # The worst moment: after the sync, so that the new server would answer from its start-up checkpoint.
     assert ranks[0].recv(500) == "about to ask for rollouts"
-    served.restart()
+    served.server.kill()
+    served.start(served.server.port)
     ranks[0].send("go on")
+    # The likeliest moment: during a training step, so that the next sync finds no server.
+    assert ranks[0].recv(500) == "about to sync"
+    served.server.kill()
+    ranks[0].send("go on")
+    served.start(served.server.port)
     rewards, differences = result(ranks)
     print(rewards, differences)
     assert len(differences) == 12
@@ -74,7 +76,9 @@ def test_the_log_probabilities_differ_without_the_sync(train):
     assert min(differences[1:]) > 50 * CLOSE
 
 
-@pytest.mark.parametrize(("kind", "lora"), [("zero3", False), ("fsdp2", True), ("zero3", True)])
+@pytest.mark.parametrize(
+    ("kind", "lora"), [("fsdp1", False), ("zero3", False), ("fsdp2", True), ("zero3", True)]
+)
 def test_other_trainers_keep_the_server_exact(train, kind, lora):
     _, differences = result(train(kind, {"max_steps": 3, "lora": lora}))
     assert len(differences) == 3

@@ -13,6 +13,9 @@ ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "MASTER_ADDR": "127.0.0.1",
 }
+IN_PLACE = (
+    '--weight-transfer-config={"backend": "rl_bridge"}'  # without any, vLLM 0.35 reloads layer by layer
+)
 WORDS = ["<end>", "<unknown>", "good", *["a", "b", "c", "d", "e", "f", "g", "h", "i", "j", "k", "l", "m"]]
 
 
@@ -55,7 +58,7 @@ def parallel(kind):
         zero = {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 1 << 16}
         automatic = dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu"], "auto")
         return {"deepspeed": {"zero_optimization": zero, "zero_allow_untested_optimizer": True, **automatic}}
-    return {"fsdp": True, "fsdp_config": {"version": 2}}
+    return {"fsdp": True, "fsdp_config": {"version": int(kind[-1])}}
 
 
 def share_of_good(completions, **_):
@@ -108,11 +111,20 @@ def train(parent, model, server, folder, kind, options, *, sync=True, pause_at=N
                 parent.recv()
             return post(*args, **kwargs)
 
-        generation.vllm_client.session.post = paused
+        def after_a_pause(push=generation.sync_weights):
+            if trainer.state.global_step == pause_at + 2:
+                parent.send("about to sync")
+                parent.recv()
+            push()
+
+        generation.vllm_client.session.post, generation.sync_weights = paused, after_a_pause
     trainer.train(resume_from_checkpoint=resume)
     steps = [entry for entry in trainer.state.log_history if "reward" in entry]
     sharded = {"fsdp2": "device_mesh", "zero3": "ds_tensor"}
     assert kind not in sharded or all(hasattr(p, sharded[kind]) for p in trainer.model.parameters())
+    assert kind != "fsdp1" or isinstance(
+        trainer.model_wrapped, torch.distributed.fsdp.FullyShardedDataParallel
+    )
     return [step["reward"] for step in steps], [
         step.get("sampling/sampling_logp_difference/max") for step in steps
     ]
