@@ -1,12 +1,37 @@
 """What the fork server does once, so that no child has to."""
 
-import contextlib
+import gc
+import importlib
 import os
 
-with contextlib.suppress(ImportError):
-    if os.environ.get("TESTS_ON_GPU"):
-        raise ImportError("these tests need no transformers, whose import is slow and can start CUDA")
-    import transformers.models.llama.modeling_llama  # noqa: F401
-    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+_EVERYWHERE = [
+    "anyio._backends._asyncio",
+    "numpy.ma",
+    "pytest",
+    "resilience.ntp",
+    "rl_bridge.blocking",
+    "torch.distributed.tensor",
+    "transport.backends._shm",
+    "transport.backends._tcp",
+]
+# The tests on a GPU need no transformers, whose import can start CUDA, and no stand-ins.
+_WITHOUT_A_GPU = [
+    "cuda.bindings.driver",
+    "hypothesis.strategies",
+    "nccl.core",
+    "rl_bridge._tools.cli",
+    "rl_bridge.models",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.llama.modeling_llama",
+]
 
-    get_checkpoint_conversion_mapping("llama")
+gc.disable()
+for name in _EVERYWHERE:
+    importlib.import_module(name)
+if not os.environ.get("TESTS_ON_GPU"):
+    for name in _WITHOUT_A_GPU:
+        importlib.import_module(name)
+    importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
+# A full collection would copy every page that a child shares, and stop its heartbeats for most of a short lease.
+gc.freeze()
+gc.enable()

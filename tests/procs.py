@@ -9,16 +9,7 @@ import traceback
 import psutil
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "torch",
-        "torch.distributed.tensor",
-        "pytest",
-        "transport",
-        "rl_bridge.blocking",
-        "tests.preloaded",
-    ]
-)
+_context.set_forkserver_preload(["tests.preloaded"])
 
 
 class Child:
@@ -55,7 +46,8 @@ class Child:
         os.kill(self.pid, signal.SIGCONT)
 
     def kill(self):
-        self._process.kill()
+        if self._process.is_alive():  # the server reaps it at once, so its id may be another's by now
+            self._process.kill()
         self._process.join()
 
     def join(self, timeout=60):

@@ -14,6 +14,7 @@ nothing, leaves no file, and has a process group of its own, which the kernel ki
 
 import contextlib
 import fcntl
+import gc
 import importlib
 import inspect
 import os
@@ -231,8 +232,11 @@ def _raw(value: object) -> msgspec.Raw:
 
 
 def _serve(descriptor: int, preload: list[str]) -> NoReturn:
+    gc.disable()
     for module in preload:
         importlib.import_module(module)
+    gc.freeze()  # A full collection in a child would copy every page that it shares with this process.
+    gc.enable()
     control, children = socket.socket(fileno=descriptor), set[int]()
     with contextlib.suppress(ConnectionError):
         while True:

@@ -48,7 +48,6 @@ class Spec(msgspec.Struct):
 
 class _Process:
     def __init__(self, parent, name, host, folder):
-        gc.freeze()  # a full collection would copy every page that it shares with its parent
         enter(host)
         torch.set_num_threads(1)
         os.chdir(os.environ["TMPDIR"])

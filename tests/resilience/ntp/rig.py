@@ -35,9 +35,14 @@ class Run:
             parameter.data *= 0.4
         return model
 
+    @functools.cached_property
+    def config(self):
+        return tiny.config(self.variant, **dict(self.changes))
+
     def tokens(self, step):
-        vocab = tiny.config(self.variant, **dict(self.changes)).vocab_size
-        return torch.randint(vocab, (BATCH, 6), generator=torch.Generator().manual_seed(step))
+        return torch.randint(
+            self.config.vocab_size, (BATCH, 6), generator=torch.Generator().manual_seed(step)
+        )
 
 
 def optimizer_of(model):
@@ -75,7 +80,7 @@ class Rank:
     def __init__(self, url, run, replica, rank, fault=None):
         self.run, self.fault, self.trainer = run, fault, None
         self.losses, self.degrees, self.gradients, self.attempts, self.sizes = {}, {}, {}, 0, {}
-        self.config = tiny.config(run.variant, **dict(run.changes))
+        self.config = run.config
         options = {"bucket_bytes": 6000, "timeout": 60, "batch": BATCH} | run.options
         splits = models.splits(self.config)
         self.trainer = ntp.Trainer(
