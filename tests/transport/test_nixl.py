@@ -161,6 +161,18 @@ def test_it_idles_stays_on_loopback_and_leaves_the_process_as_it_was(spawn):
     assert [name for name in after[3] if name.startswith("UCX_")] == ["UCX_TLS"]
 
 
+def _shared_segments(parent):
+    async def main():
+        async with channel(backend="nixl"):
+            return re.findall("/dev/shm/ucx|/SYSV", Path("/proc/self/maps").read_text())
+
+    return anyio.run(main)
+
+
+def test_ucx_makes_no_shared_segment_that_a_kill_could_leave_behind(spawn):
+    assert spawn(_shared_segments).recv() == []
+
+
 EXIT = """
 import torch
 from rl_bridge import blocking

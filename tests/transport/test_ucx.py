@@ -1,10 +1,12 @@
 """What is special about `ucx`. Whatever loads UCX runs in a child, since it cannot be unloaded."""
 
 import contextlib
+import ctypes
 import importlib.machinery
 import logging
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -32,7 +34,7 @@ from transport.backends._ucx.listener import UcxListener
 from . import samples
 
 MIB = 1 << 20
-both_paths = pytest.mark.parametrize("env", [{}, {"UCX_TLS": "tcp"}], ids=["one-host", "tcp"])
+both_paths = pytest.mark.parametrize("env", [{"UCX_TLS": "all"}, {}], ids=["shared-memory", "tcp"])
 
 
 class End:
@@ -125,6 +127,46 @@ def _silent_while_the_listener_closes(parent):
 
 def test_no_half_made_connection_outlives_the_listener_that_it_would_call_into(spawn):
     assert spawn(_silent_while_the_listener_closes).recv() == b""
+
+
+def _peer_dies_between_connect_and_send(parent):
+    """UCX logs a line on each side of its `connect`, and offers no other way to act there."""
+    library.load()
+    peer, killed = None, []
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_uint, ctypes.c_char_p, *[ctypes.c_void_p] * 4)
+    def logged(_file, _line, function, _level, _component, form, arguments):
+        line = ctypes.create_string_buffer(256)
+        ctypes.CDLL(None).vsnprintf(line, 256, ctypes.c_void_p(form), ctypes.c_void_p(arguments))
+        if peer and b"CLOSED -> CONNECTING" in line.value and not killed:
+            os.kill(peer, signal.SIGSTOP)  # it accepts nothing more, so its death resets the connection
+            killed.append(os.waitid(os.P_PID, peer, os.WSTOPPED))
+        elif killed and function == b"ucs_socket_connect":
+            os.kill(peer, signal.SIGKILL)
+            os.waitid(os.P_PID, peer, os.WEXITED | os.WNOWAIT)
+        return 0
+
+    ctypes.CDLL("libucs.so.0").ucs_log_push_handler(logged)
+    while not killed:  # the ports decide which end connects
+        pairs = socket.socketpair(type=socket.SOCK_SEQPACKET), socket.socketpair()
+        peer, end, error = os.fork(), Ucx(), None
+        for pair in pairs:
+            pair[not peer].close()
+        try:
+            end.open(End(bool(peer), *(pair[bool(peer)] for pair in pairs), "127.0.0.1", lambda data: None))
+        except transport.BackendUnavailable as raised:
+            error = raised
+        finally:
+            end.close()
+            if not peer:
+                os._exit(0)
+        os.waitpid(peer, 0)
+    return str(error)
+
+
+def test_a_peer_that_dies_while_ucx_connects_is_an_error(spawn):
+    env = {"UCX_LOG_LEVEL": "debug", "UCX_LOG_FILE": os.devnull, "UCX_PROTO_INFO": "n", "UCX_TLS": "tcp"}
+    assert "UCX cannot reach" in spawn(_peer_dies_between_connect_and_send, env=env).recv()
 
 
 def _copies_made(parent, host):
@@ -275,7 +317,7 @@ def _one_end(parent, sending):
         if sending:
             async with transport.connect(parent.recv(), backend="ucx") as sender:
                 await sender.send({"w": samples.noise(9 * MIB, 1)})
-                return "/dev/shm/ucx" in Path("/proc/self/maps").read_text()
+                return bool(re.search("/dev/shm/ucx|/SYSV", Path("/proc/self/maps").read_text()))
         async with transport.listen(backend="ucx") as listener:
             parent.send(listener.address)
             async with await listener.accept() as receiver:
@@ -290,10 +332,9 @@ def two_ends(spawn, sending, receiving):
     return sender, receiver
 
 
-@pytest.mark.parametrize(
-    ("env", "shared_memory"), [({"UCX_TLS": "posix,tcp"}, True), ({"UCX_TLS": "tcp"}, False)], ids=str
-)
+@pytest.mark.parametrize(("env", "shared_memory"), [({"UCX_TLS": "posix,tcp"}, True), ({}, False)], ids=str)
 def test_the_user_chooses_the_transports_and_one_sides_segment_sizes_bind_both(spawn, env, shared_memory):
+    """By default UCX makes no shared segment, which a kill at the wrong moment would leave behind."""
     small = {"UCX_TCP_TX_SEG_SIZE": "16k", "UCX_TCP_RX_SEG_SIZE": "16k"}
     sender, receiver = two_ends(spawn, env, env | small)
     assert (sender.recv(), receiver.recv()) == (shared_memory, True)
@@ -326,7 +367,7 @@ def test_an_address_family_that_would_crash_ucx_is_refused():
 
 
 LEFT_OPEN = """
-import asyncio, atexit, psutil, threading, torch, transport
+import asyncio, atexit, contextlib, psutil, threading, torch, transport
 
 @atexit.register  # first, so it runs last: each live UCX worker would add a port to the channel's own
 def ports():
@@ -338,9 +379,11 @@ async def main():
             _, receiver = await listener.accept(), await listener.accept()
             data = torch.ones(64 << 20, dtype=torch.uint8)
             into = {"w": torch.zeros_like(data)}
-            while True:
-                await asyncio.gather(busy.send({"w": data}), receiver.recv(into=into), return_exceptions=True)
-                moving.set()
+            with contextlib.suppress(Exception):
+                while True:
+                    await asyncio.gather(busy.send({"w": data}), receiver.recv(into=into))
+                    moving.set()
+            await asyncio.Event().wait()  # a daemon thread that is inside torch at exit aborts the process
 
 moving = threading.Event()
 threading.Thread(target=asyncio.run, args=(main(),), daemon=True).start()

@@ -105,10 +105,15 @@ def expects_rdma(local_host: str) -> bool:
 def settings(local_host: str, *, rdma: bool) -> str:
     """For the agent's UCX. NIXL leaves out whatever the user has set in the environment."""
     chosen = {"USE_MT_MUTEX": "y"}  # or a poll would spin while the progress thread works
+    # No shared segments: a process that is killed while UCX makes one leaves it behind.
     if rdma:
         chosen["TLS"] = "^tcp"  # opens no port, and fails where it would otherwise fall back unseen
+        if "UCX_TLS" not in os.environ:
+            chosen["SHM_DEVICES"] = "^memory"  # NIXL would split "^tcp,mm" at the comma
     else:
         chosen |= {
+            "TLS": "^mm",
+            "TCP_CONN_NB": "y",  # UCX 1.21 crashes if the peer leaves just after a blocking connect
             "NET_DEVICES": _interface(local_host),
             "TCP_AF_PRIO": "inet6" if ":" in local_host else "inet",
             "TCP_TX_SEG_SIZE": "1M",

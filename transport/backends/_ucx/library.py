@@ -24,7 +24,9 @@ _loading = threading.Lock()
 # goes stale under torch's allocator.
 _WHILE_LOADING = {"UCX_DEBUG_SIGNO": "0", "UCX_ERROR_SIGNALS": "", "UCX_MEMTYPE_CACHE": "n"}
 _DEFAULTS = {
-    "MM_ERROR_HANDLING": "y",  # or error handling rules out shared memory
+    "TLS": "^mm",  # a process that is killed while UCX makes a shared segment leaves it behind
+    "MM_ERROR_HANDLING": "y",  # or error handling rules out shared segments for a user who asks for them
+    "TCP_CONN_NB": "y",  # UCX 1.21 crashes if the peer leaves just after a blocking connect
     "RNDV_THRESH": "8192",  # closing an endpoint ends a rendezvous, but not half of an eager message
 }
 # A peer with larger segments than ours would overrun our buffers, so these are settled by both ends.
