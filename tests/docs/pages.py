@@ -1,4 +1,4 @@
-"""What the manual's pages contain: samples, command lines, links and anchors."""
+"""What the manual's pages contain: samples, command lines, links, paths and anchors."""
 
 import re
 import shlex
@@ -45,6 +45,14 @@ def commands(page):
 def links(page):
     targets = [t.attrs.get("href") or t.attrs.get("src", "") for t in _inline(page, "link_open", "image")]
     return [target for target in targets if not re.match(r"\w+:", target)]
+
+
+def paths(page):
+    """The files and folders of the repository that it names in code spans."""
+    spans = [span.content for span in _inline(page, "code_inline")]
+    return [
+        span for span in spans if re.fullmatch(r"(rl_bridge|resilience|transport|tests|examples)/\S*", span)
+    ]
 
 
 def anchors(page):

@@ -1,15 +1,19 @@
-"""Every page's samples run, its command lines parse, and its links lead somewhere."""
+"""Every page's samples run, its command lines parse, and its links and paths lead somewhere."""
 
+import re
 import urllib.parse
 
 import pytest
 import typer
 
 from rl_bridge._tools.cli import app
+from tests import ROOT
 from tests.docs.preludes import NOT_RUN, PRELUDES
 from tests.docs.running import run_page
 
 from . import pages
+
+PACKAGES = ("rl_bridge", "resilience", "transport")
 
 
 def each(found):
@@ -55,6 +59,29 @@ def test_command_lines_parse(page):
 @each(pages.links)
 def test_links_resolve(page):
     assert list(bad_links(page)) == []
+
+
+@each(pages.paths)
+def test_source_paths_exist(page):
+    assert [path for path in pages.paths(page) if not any(ROOT.glob(path))] == []
+
+
+def test_the_architecture_page_shows_the_real_tree():
+    tree = (ROOT / "docs/architecture.md").read_text().split("## The tree")[1].split("```")[1]
+    shown = {
+        package + name
+        for package, entries in re.findall(r"^(\S+).*\n((?: .*\n)*)", tree, re.MULTILINE)
+        for name in re.findall(r"^ +(\S+)", entries, re.MULTILINE)
+    }
+    modules = [path.relative_to(ROOT) for package in PACKAGES for path in (ROOT / package).rglob("*.py")]
+    real = {re.match(r"\w+/[\w.]+/?", str(path))[0] for path in modules}
+    assert shown == real - {f"{package}/__init__.py" for package in PACKAGES}
+
+
+def test_pages_that_the_source_names_exist():
+    files = [path for folder in (*PACKAGES, "bench", "examples") for path in (ROOT / folder).rglob("*.py")]
+    named = {page for path in files for page in re.findall(r"docs/[\w-]+\.md", path.read_text())}
+    assert named and [page for page in named if not (ROOT / page).exists()] == []
 
 
 def test_each_prelude_and_exception_is_for_one_sample():
