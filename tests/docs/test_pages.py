@@ -26,12 +26,12 @@ def bad_commands(page):
         while rest and rest[0] in getattr(command, "commands", ()):
             command = command.commands[rest.pop(0)]
         try:
-            if hasattr(command, "commands") and rest != ["--help"] and (rest or whole):
+            if hasattr(command, "commands") and (not rest[0].startswith("--") if rest else whole):
                 raise LookupError("there is no such command")
             if rest or whole:
                 command.make_context("rl-bridge", rest)
         except typer.Exit:
-            pass  # --help
+            pass  # --help or --version
         except Exception as error:  # typer does not export its usage errors
             if whole or type(error).__name__ != "MissingParameter":  # a sentence may leave arguments out
                 yield f"{' '.join(arguments)}: {error}"
@@ -81,7 +81,8 @@ def test_the_architecture_page_shows_the_real_tree():
 def test_pages_that_the_source_names_exist():
     files = [path for folder in (*PACKAGES, "bench", "examples") for path in (ROOT / folder).rglob("*.py")]
     named = {page for path in files for page in re.findall(r"docs/[\w-]+\.md", path.read_text())}
-    assert named and [page for page in named if not (ROOT / page).exists()] == []
+    assert named
+    assert [page for page in named if not (ROOT / page).exists()] == []
 
 
 def test_each_prelude_and_exception_is_for_one_sample():
