@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 import xxhash
 
-from .._runtime import CPU, BackendUnavailable, PeerLost, ProtocolError, descriptors, empty, host_view
+from .._runtime import CPU, BackendUnavailable, Buffer, PeerLost, ProtocolError, descriptors, empty, host_view
 from ._base import Backend, Setup
 from ._payload import Chunk, Payload
 from ._pipe import tune_if_local
@@ -42,7 +42,7 @@ class Tcp(Backend):
         self._together = setup.together
 
     def send(self, payload: Payload) -> None:
-        self._deal(payload, _Stream.send)
+        self._deal(payload, functools.partial(_Stream.send, buffer=payload.buffer))
 
     def recv(self, payload: Payload) -> None:
         self._deal(payload, _Stream.recv)
@@ -108,13 +108,24 @@ class _Stream:
             self._scratch = empty((max(_CHUNK, 1 << (chunk.nbytes - 1).bit_length()),), torch.uint8, CPU)
         return host_view(self._scratch.data_ptr(), chunk.nbytes)
 
-    def send(self, chunks: Sequence[Chunk]) -> None:
+    def send(self, chunks: Sequence[Chunk], buffer: Buffer | None) -> None:
         for chunk in chunks:
             views = chunk.host_views()
             if views is None:
                 views = [self._room_for(chunk)]
                 chunk.pack(self._scratch)
+            elif buffer and buffer.fd is not None and not isinstance(self.sock, ssl.SSLSocket):
+                self._lend(chunk, buffer.fd, buffer.tensor.data_ptr(), self._checksum(views))
+                continue
             _exhaust([*views, memoryview(self._checksum(views))], self._write)
+
+    def _lend(self, chunk: Chunk, fd: int, base: int, checksum: bytes) -> None:
+        """Send pages of shared memory without a copy. Should they change on the way, the checksum fails."""
+        for address, size in chunk.host_ranges(chunk.nbytes) or ():
+            at, stop = address - base, address - base + size
+            while at < stop:
+                at += os.sendfile(self.sock.fileno(), fd, at, stop - at)
+        self.sock.sendall(checksum)
 
     def recv(self, chunks: Sequence[Chunk]) -> None:
         claimed = memoryview(bytearray(8))
