@@ -7,7 +7,6 @@ from weakref import WeakValueDictionary
 
 _CLEARLY = 4  # a way that took so many times as long needs no second try, though first tries are slow
 _PATIENCE = 50  # so that trying the slower way costs at most a fiftieth of the time
-_LEAST_INTERVAL = 16  # versions
 
 
 class DeltaChoice:
@@ -18,18 +17,19 @@ class DeltaChoice:
         self._seconds: dict[bool, deque[float]] = {way: deque(maxlen=2) for way in (False, True)}
         self._streak = 0  # reads since the slower way was last timed
 
-    def timed(self, seconds: float, *, deltas: bool) -> None:
-        """Note a read of the whole route, from its request until the reader had it."""
+    def timed(self, seconds: float, *, deltas: bool, saved: bool) -> None:
+        """Note a read of the whole route, from its request until the reader had it, and if it `saved` any bytes."""
         self._seconds[deltas].append(seconds)
-        if not self._seconds[not deltas]:
-            self.deltas = not deltas
+        # A delta that saves nothing cannot be faster, whatever a slow first read has suggested.
+        if not self._seconds[not deltas] or (deltas and not saved):
+            self.deltas, self._streak = not deltas, 0
             return
         best = {way: min(times) for way, times in self._seconds.items()}
         faster = best[True] < best[False]
         ratio = best[not faster] / best[faster]
         self._streak = self._streak + 1 if deltas == faster else 0
         unsure = len(self._seconds[not faster]) < 2 and ratio < _CLEARLY
-        due = self._streak >= max(_LEAST_INTERVAL, _PATIENCE * (ratio - 1))
+        due = self._streak >= _PATIENCE * (ratio - 1)
         self.deltas = faster != (unsure or due)
 
 

@@ -26,7 +26,7 @@ class BatchSize:
         self._settled = False
         self._rate = 0.0
 
-    def choose(self, route: int, *, deltas: bool, relayed: bool, busy: bool) -> tuple[int, int]:
+    def choose(self, *, deltas: bool, relayed: bool, busy: bool) -> tuple[int, int]:
         """The most bytes in a route's next batch, and its grain. Both are short only where work can overlap."""
         size = max(self._nbytes, _DELTA_BATCH if deltas else 0)
         if busy:
@@ -34,7 +34,7 @@ class BatchSize:
             return size * STRETCH, min(size, MOST_GRAIN)
         if deltas or relayed or not self._settled:
             return size, 0
-        return max(size, 4 * MIB) * STRETCH, 4 * MIB if route >= LONG_ROUTE else 0
+        return max(size, 4 * MIB) * STRETCH, 0
 
     def timed(self, nbytes: int, seconds: float, *, whole: bool) -> None:
         """Parts of a read count only until a `whole` one has, and only once socket buffers are full."""

@@ -218,7 +218,7 @@ class ReadServer:
         if basis is None:
             self._batch.timed(event.bytes, seconds, whole=True)
         if self._choice and read.only is None:
-            self._choice.timed(seconds, deltas=basis is not None)
+            self._choice.timed(seconds, deltas=basis is not None, saved=event.bytes < wanted.nbytes)
 
     async def _stream(
         self,
@@ -234,9 +234,7 @@ class ReadServer:
         for at, stop in only:
             while at < stop:
                 relayed = bool(read.intake) or self._has_twin(wanted)
-                size, grain = self._batch.choose(
-                    wanted.nbytes, deltas=basis is not None, relayed=relayed, busy=busy
-                )
+                size, grain = self._batch.choose(deltas=basis is not None, relayed=relayed, busy=busy)
                 end = min(stop, max(at + 1, wanted.reach(at, min(size, read.window or size))))
                 end = await found.available(wanted, at, end, basis)
                 event.bytes += await self._send(found, wanted, at, end, basis, grain)

@@ -222,8 +222,18 @@ def test_auto_stays_dense_where_deltas_take_longer(url):
 @pytest.mark.parametrize(("before", "after"), [(0.05, 3.0), (3.0, 0.05), (0.9, 1.2)])
 def test_auto_follows_a_change_in_which_way_is_faster_at_little_cost(before, after):
     choice, spent = DeltaChoice(), 1.0
-    choice.timed(1.0, deltas=False)
+    choice.timed(1.0, deltas=False, saved=False)
     for delta in [before] * 2000 + [after] * 2000:
         spent += (seconds := delta if choice.deltas else 1.0)
-        choice.timed(seconds, deltas=choice.deltas)
+        choice.timed(seconds, deltas=choice.deltas, saved=choice.deltas)
     assert spent < 1.1 * 2000 * (min(before, 1) + min(after, 1))
+
+
+def test_a_slow_first_read_does_not_keep_auto_on_deltas_that_save_nothing():
+    choice, ways = DeltaChoice(), []
+    for _ in range(2):
+        choice.timed(3.0, deltas=False, saved=False)
+    for _ in range(100):
+        ways.append(choice.deltas)
+        choice.timed(1.2 if choice.deltas else 1.0, deltas=choice.deltas, saved=False)
+    assert 0 < sum(ways) <= 12
