@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from .._membership import LEFT, Roster, Stamp, View, is_group
+from .._membership import Cause, Roster, Stamp, View, is_group
 
 
 @dataclass(eq=False)
@@ -73,7 +73,7 @@ class Groups:
                 gone = [member for member in before[name].members if member not in roster.members]
                 causes = "; ".join(roster.fate(member) for member in gone[:3])
                 self.lost[name] = view.reason if view and not view.active else causes or "it was set aside"
-                if any(m not in roster.departed or roster.departed[m].gone != LEFT for m in gone):
+                if any(m not in roster.departed or roster.departed[m].cause != Cause.LEFT for m in gone):
                     self._unclean.add(name)
 
     def begin(self, version: int) -> Delivery:

@@ -108,7 +108,7 @@ class Leader:
         else:
             self._retries.succeeded(stamp)
             self._staged, self._excused = stamp, None
-            if self.progress.setback and self.progress.setback.reason != self.order.trouble:
+            if (setback := self.progress.setback) and not (setback.kind == "apply" and self.order.trouble):
                 self.progress = replace(self.progress, setback=None)  # a failed apply stays on record
         # Offered even if a newer version has come meanwhile, or a fast trainer would starve the group.
         wanted = self._wanted(stamp, catalog) and not self._paused

@@ -3,11 +3,12 @@
 `records`, `roster`, `formation` and `transactions` decide. The other modules do the I/O.
 """
 
-from .departures import DIED, LEFT, SILENT, Cause, error_class, farewell
+from .departures import DIED, LEFT, SILENT, Cause, Reason, farewell, first_error
 from .events import MemberDump, MemberEvent, MemberOwner, MemberRecorder, read_dump
 from .formation import ranked
 from .meeting import MeetingStore, sweep
 from .member import Membership, new_id
+from .migration import fill_in_causes
 from .records import (
     MEETING,
     MEMBER,
@@ -50,6 +51,7 @@ __all__ = [
     "MemberRecorder",
     "Membership",
     "Progress",
+    "Reason",
     "Roster",
     "Session",
     "Setback",
@@ -58,8 +60,9 @@ __all__ = [
     "Team",
     "View",
     "Witness",
-    "error_class",
     "farewell",
+    "fill_in_causes",
+    "first_error",
     "formation",
     "is_group",
     "new_id",

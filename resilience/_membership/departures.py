@@ -1,47 +1,53 @@
-"""Why a member is gone. A stored reason is one of these phrases, and then details for people to read."""
+"""Why a member is gone."""
 
 import enum
-import re
+from typing import NamedTuple
 
 
-class Cause(enum.Enum):
-    """The phrases are part of the stored formats: records and dumps of earlier releases hold them."""
+class Cause(enum.StrEnum):
+    """The ways in which a member can go. Records and dumps store these values."""
 
-    LEFT = "left the job"
-    ERROR = "left on an error"  # followed by ": " and the error's repr
-    OTHERS_ERROR = "left on another rank's error"
-    DIED = "has died"
-    SILENT = "was silent for its whole lease"
-    NO_ANSWER = "does not answer"  # as a tool sees it, while its lease still lasts
-    CUT_OFF = "was cut off from its first rank"
-    EXCLUDED = "was excluded"
-    OVERDUE = "applied nothing within"
-    SLOW = "stayed slower than"
-    STUCK = "kept the other training ranks waiting"
-    DUPLICATE = "was refused as a duplicate"
-
-    @classmethod
-    def of(cls, reason: str) -> "Cause | None":
-        return next((cause for cause in cls if reason.startswith(cause.value)), None)
-
-    def __str__(self) -> str:
-        return self.value
+    LEFT = enum.auto()
+    ERROR = enum.auto()
+    OTHERS_ERROR = enum.auto()  # it left on an error that another rank of its group had met
+    DIED = enum.auto()
+    SILENT = enum.auto()
+    NO_ANSWER = enum.auto()  # as a tool sees it, while its lease still lasts
+    CUT_OFF = enum.auto()  # from its team's first rank
+    EXCLUDED = enum.auto()
+    OVERDUE = enum.auto()  # past `apply_timeout`
+    SLOW = enum.auto()  # below `min_rate`
+    STUCK = enum.auto()  # it kept the other training ranks waiting
+    DUPLICATE = enum.auto()
 
 
-LEFT = Cause.LEFT.value
-DIED = f"{Cause.DIED}: its connection closed, and its port is gone"
-SILENT = f"{Cause.SILENT} (frozen, cut off, or its host is down)"
-_CLASS = re.compile(
-    rf"{Cause.ERROR}: (?:\w*ExceptionGroup\(.*?\[)*(SystemExit\((?:0|None)?\)|\w+)", re.DOTALL
-)
+class Reason(NamedTuple):
+    """Why a member is gone: a cause for code to act on, and words for people to read after its name."""
+
+    cause: str | None  # a `Cause`, as far as this release knows it
+    text: str
+    left_on: str | None = None  # the class of its own error
 
 
-def farewell(error: BaseException | None, *, own: bool = True) -> str:
+LEFT = Reason(Cause.LEFT, "left the job")
+DIED = Reason(Cause.DIED, "has died: its connection closed, and its port is gone")
+SILENT = Reason(Cause.SILENT, "was silent for its whole lease (frozen, cut off, or its host is down)")
+
+
+def farewell(error: BaseException | None, *, own: bool = True) -> Reason:
     """The reason of a member that leaves by itself."""
-    return LEFT if error is None else f"{Cause.ERROR if own else Cause.OTHERS_ERROR}: {error!r}"[:500]
+    if error is None:
+        return LEFT
+    if not own:
+        return Reason(Cause.OTHERS_ERROR, f"left on another rank's error: {error!r}"[:500])
+    first = first_error(error)
+    clean_exit = isinstance(first, SystemExit) and first.code in (0, None)
+    left_on = None if clean_exit else type(first).__name__
+    return Reason(Cause.ERROR, f"left on an error: {error!r}"[:500], left_on)
 
 
-def error_class(reason: str) -> str | None:
-    """The name of the error in a `farewell`. None if there is none, or it is an exit with status 0."""
-    found = _CLASS.match(reason)
-    return found[1] if found and found[1].isidentifier() else None
+def first_error(error: BaseException | None) -> BaseException | None:
+    """The error itself, or the first one inside a task group's."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

@@ -4,6 +4,7 @@ from transport import PeerLost
 from transport._runtime.recorder import BaseRecorder, Count, Dump, Event, Owner, Time, format
 
 from .._errors import LayoutError
+from .departures import Reason
 
 
 class MemberEvent(Event, omit_defaults=True, gc=False):
@@ -15,7 +16,13 @@ class MemberEvent(Event, omit_defaults=True, gc=False):
     run: Count | None = None
     version: Count | None = None
     epoch: Count | None = None
-    cause: str | None = None  # of a failure: a `LayoutError.kind`, a `Setback.kind` or "silent"
+    cause: str | None = None  # a departure's `Cause`; a `LayoutError.kind`, a `Setback.kind` or "silent"
+    left_on: str | None = None  # as in `Reason`
+
+    @property
+    def reason(self) -> Reason:
+        """Of a departure."""
+        return Reason(self.cause, self.detail, self.left_on)
 
     @property
     def subject(self) -> object:
@@ -36,6 +43,7 @@ class MemberOwner(Owner, frozen=True, omit_defaults=True):
     world_size: Count = 1
     elastic: bool = False
     lease: Time = 0.0
+    causes: bool = False  # its events have a `cause`, which those of release 0.1 lack
 
 
 class MemberRecorder(BaseRecorder[MemberEvent]):

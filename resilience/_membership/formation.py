@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from .departures import SILENT
+from .departures import Cause
 from .records import MEETING, TRAINER, MemberRecord, View, is_group
 from .roster import Roster
 
@@ -67,7 +67,7 @@ def seat_free(roster: Roster, me: MemberRecord, held: View | None) -> bool:
 def lacks_only_silent(roster: Roster, view: View) -> bool:
     """Whether the trainer's run could still go on, if the ranks that it has lost came back."""
     absent = [roster.departed.get(member) for member, _ in view.whole if member not in view.seats]
-    return bool(absent) and all(member is None or member.gone == SILENT for member in absent)
+    return bool(absent) and all(member is None or member.cause == Cause.SILENT for member in absent)
 
 
 def _disagreement(member: MemberRecord, other: MemberRecord) -> str | None:

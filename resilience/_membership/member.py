@@ -20,7 +20,7 @@ from transport._runtime.recorder import FAILED
 
 from .._errors import Dropped, LayoutError
 from . import formation, questions, transactions
-from .departures import DIED, LEFT, SILENT, Cause
+from .departures import DIED, LEFT, SILENT, Cause, Reason
 from .events import MemberRecorder
 from .probes import Probes
 from .records import MEMBER, TRAINER, VIEW, MemberRecord, View
@@ -67,7 +67,7 @@ class Membership(Session):
         self._ticked = self._renewed = time.monotonic()
         self._stall = 0.0  # its length, while the member is in doubt
         self._seat: View | None = None  # the last view that it had a seat in
-        self._refused: str | None = None
+        self._refused: Reason | None = None
         self._waited_in: str | None = None
         self._dead: dict[str, MemberRecord] = {}  # and not yet expelled
         self._settled_at = 0.0
@@ -92,9 +92,8 @@ class Membership(Session):
                 await self.expel([other.id], DIED)
             elif alive and formation.conflicts(self.roster, self.me.team).get(self.me.id) == clash:
                 if (other.rank, other.world_size) == (self.me.rank, self.me.world_size):
-                    self._refused = (
-                        f"{Cause.DUPLICATE} of the one at {other.address}. {formation.remedy(other.team)}"
-                    )
+                    text = f"was refused as a duplicate of the one at {other.address}"
+                    self._refused = Reason(Cause.DUPLICATE, f"{text}. {formation.remedy(other.team)}")
                 raise LayoutError(how)
             else:
                 await self.changed.wait(0.1)  # if it is frozen, its lease will end
@@ -135,12 +134,12 @@ class Membership(Session):
             with anyio.move_on_after(_RETURN):
                 await self.changed.until(lambda: not self.view or self.view.active)
 
-    async def leave(self, reason: str = LEFT) -> None:
+    async def leave(self, reason: Reason = LEFT) -> None:
         """Say goodbye if the store is there. Otherwise the lease says it."""
-        reason = self.recorder.clean(
-            self._refused or reason
-        )  # it may quote the caller's error, and all members will read it
-        self.recorder.close(detail=reason)
+        reason = self._refused or reason
+        # It may quote the caller's error, and all members will read it.
+        reason = reason._replace(text=self.recorder.clean(reason.text))
+        self.recorder.close(detail=reason.text, cause=reason.cause, left_on=reason.left_on)
         with anyio.CancelScope(shield=True):
             await self._probes.tasks.stop()
             with anyio.move_on_after(min(self.lease, 2.0)), contextlib.suppress(Exception):
@@ -198,7 +197,7 @@ class Membership(Session):
 
     def doubtful(self) -> bool:
         if (last := self.roster.departed.get(self.me.id)) and MEMBER + self.me.id in self.roster.records:
-            raise self._dropped(last.gone)
+            raise self._dropped(last.reason)
         if lapsed := self.me.id not in self.roster.members:
             self._hear(News.RECORD_GONE)
         return lapsed
@@ -246,11 +245,11 @@ class Membership(Session):
         longest = max([self.lease, *(member.lease for member in self.roster.members.values())])
         self._settled_at = time.monotonic() + longest
 
-    def _return(self, roster: Roster, why: str) -> None:
+    def _return(self, roster: Roster, why: Reason) -> None:
         """Get ready to join again under the same id, or raise `Dropped`."""
         me, stored = self.me, roster.views.get(self.me.team)
         recent = time.monotonic() - self._renewed < BARRED_SECONDS  # or an exclusion may have been forgotten
-        if not (why == SILENT and recent and self._may_return(roster)):
+        if not (why.cause == Cause.SILENT and recent and self._may_return(roster)):
             raise self._dropped(why)
         self._witness.note_loss(me, why)
         self.me = replace(me, returns=self._returns + 1)
@@ -272,12 +271,12 @@ class Membership(Session):
     def _may_return(self, roster: Roster) -> bool:
         return formation.seat_free(roster, self.me, self._seat)
 
-    def _dropped(self, reason: str | None) -> Dropped:
+    def _dropped(self, reason: Reason) -> Dropped:
         if not self.recorder.closed:  # its own goodbye is no news
-            log.warning("dropped from the job: %s %s", self.me.label, reason)
-            self._witness.note_departure(self.me, reason or "")
+            log.warning("dropped from the job: %s %s", self.me.label, reason.text)
+            self._witness.note_departure(self.me, reason)
         return Dropped(
-            f"{self.me.label} was dropped from the job: it {reason}. Enter a new one to join again"
+            f"{self.me.label} was dropped from the job: it {reason.text}. Enter a new one to join again"
         )
 
     def _hear(self, news: News) -> None:
@@ -300,9 +299,8 @@ class Membership(Session):
                 with contextlib.suppress(PeerLost):
                     if self.store and await self.store.renew(self._lease_id):
                         self._renewed = self._ticked
-                        if (
-                            doubted
-                        ):  # an answer that was on its way before a stall says nothing of the time since
+                        # An answer that was on its way before a stall says nothing of the time since.
+                        if doubted:
                             self._hear(News.RENEWED)
                             self.changed.notify()
                 if self.me.settling and time.monotonic() > self._settled_at:

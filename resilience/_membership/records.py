@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from transport import ProtocolError
 from transport._runtime import msgpack
 
+from .departures import Reason
 from .store import QUIET
 
 T = TypeVar("T")
@@ -80,8 +81,18 @@ class MemberRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     leaving: bool = False
     handover: Holding | None = None
     standing: Standing | None = None
-    gone: str | None = None  # why it is no longer a member
+    gone: str | None = None  # why it is no longer a member, in words
     returns: int = 0  # how often it has joined again after it was dropped for silence
+    cause: str | None = None  # this and the next go with `gone`, as in `Reason`
+    left_on: str | None = None
+
+    @property
+    def reason(self) -> Reason:
+        """Of a member that is gone."""
+        return Reason(self.cause, self.gone or "", self.left_on)
+
+    def departed(self, reason: Reason) -> "MemberRecord":
+        return replace(self, gone=reason.text, cause=reason.cause, left_on=reason.left_on)
 
     @property
     def label(self) -> str:

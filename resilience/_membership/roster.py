@@ -4,9 +4,7 @@ import bisect
 from collections import defaultdict
 from collections.abc import Mapping
 
-from msgspec.structs import replace
-
-from . import records
+from . import migration, records
 from .departures import SILENT
 from .records import (
     HEAD,
@@ -134,13 +132,16 @@ class Roster:
     def fate(self, member_id: str) -> str:
         """Why a member is gone, as a sentence."""
         member = self.departed.get(member_id)
-        return f"{self.label(member_id)} {member.gone if member else SILENT}"
+        return f"{self.label(member_id)} {member.gone if member else SILENT.text}"
 
     def _decode(self, key: str, value: bytes | None) -> None:
         kind, _, name = key.partition("/")
         kind += "/"
         if kind == MEMBER:
-            self._seat(name, records.decode(key, value, MemberRecord) if value else None)
+            member = records.decode(key, value, MemberRecord) if value else None
+            if member and member.gone and not member.cause:
+                member = member.departed(migration.reason_from_text(member.gone))
+            self._seat(name, member)
         elif key == HOLDERS:
             self._holders = records.decode(key, value, Holders) if value else Holders(())
         elif key == SUMMARY:
@@ -196,7 +197,7 @@ class Roster:
                 self._first = min(self._first, member_id, key=self._seniority)
             if member.settling:
                 self._settling.add(member_id)
-        elif last := member or (old and replace(old, gone=SILENT)):
+        elif last := member or (old and old.departed(SILENT)):
             self.departed[member_id] = last
             if len(self.departed) > _REMEMBERED:
                 del self.departed[next(iter(self.departed))]

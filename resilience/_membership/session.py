@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import anyio
-from msgspec.structs import replace
 
 from transport import PeerLost, TransportError
 from transport._link import Connection, Link, Service, Settings, parse
@@ -19,7 +18,7 @@ from transport._runtime import Signal, Tasks
 
 from . import store as _store
 from . import transactions
-from .departures import SILENT
+from .departures import SILENT, Reason
 from .records import MemberRecord
 from .roster import Roster
 from .store import QUIET, Record, Store, StoreFull, Txn
@@ -116,12 +115,12 @@ class Session:
             if (txn := decide()) is None or await self.attempt(store, txn):
                 return
 
-    async def expel(self, members: Iterable[str], reason: str) -> None:
+    async def expel(self, members: Iterable[str], reason: Reason) -> None:
         ids = list(members)
         for at in range(0, len(ids), _BATCH):
             await self.write(functools.partial(self._expulsion, ids[at : at + _BATCH], reason))
 
-    async def try_to_bar(self, members: Iterable[str], reason: str) -> None:
+    async def try_to_bar(self, members: Iterable[str], reason: Reason) -> None:
         """Expel some of these, so that even one that is frozen and misses the news does not come back."""
         with contextlib.suppress(PeerLost):
             if store := self.store:
@@ -130,7 +129,7 @@ class Session:
                 if txn := transactions.expel(self.roster, live, reason, barred_under=lease):
                     await self.attempt(store, txn)
 
-    def _expulsion(self, members: list[str], reason: str) -> Txn | None:
+    def _expulsion(self, members: list[str], reason: Reason) -> Txn | None:
         return transactions.expel(self.roster, members, reason)
 
     async def attempt(self, store: Store, txn: Txn) -> bool:
@@ -197,7 +196,7 @@ class Session:
             try:
                 roster = Roster()
                 # Those who are still there take themselves off this list, and the others keep their names.
-                absent = {i: replace(member, gone=SILENT) for i, member in self.roster.members.items()}
+                absent = {i: member.departed(SILENT) for i, member in self.roster.members.items()}
                 roster.departed = self.roster.departed | absent
                 roster.apply(await store.changes())
                 await self.enter(store, roster)

@@ -16,7 +16,7 @@ from transport import TransportError
 from transport._link import Connection, wire
 from transport._runtime import Tasks
 
-from .departures import Cause
+from .departures import Cause, Reason
 from .member import Membership
 from .records import View
 
@@ -138,7 +138,8 @@ class Team(Generic[S, O]):
                     self._on_change()
                 if stuck_at and now - stuck_at > patience:
                     # Both keep their leases yet cannot talk. One has to go, or the team would wait forever.
-                    await membership.expel([membership.me.id], f"{Cause.CUT_OFF} ({error})")
+                    reason = Reason(Cause.CUT_OFF, f"was cut off from its first rank ({error})")
+                    await membership.expel([membership.me.id], reason)
             delay = min(2 * delay + 0.005, 0.25)
             await anyio.sleep(delay)
 

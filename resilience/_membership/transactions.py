@@ -2,9 +2,7 @@
 
 from collections.abc import Iterable
 
-from msgspec.structs import replace
-
-from .departures import SILENT
+from .departures import SILENT, Cause, Reason
 from .formation import next_view, restored_key
 from .records import (
     BARRED,
@@ -37,15 +35,17 @@ def register(roster: Roster, me: MemberRecord, lease: int) -> Txn:
     return _given(roster, {MEMBER + me.id: Put(encode(me), lease)})
 
 
-def expel(roster: Roster, members: Iterable[str], reason: str, barred_under: int = 0) -> Txn | None:
+def expel(roster: Roster, members: Iterable[str], reason: Reason, barred_under: int = 0) -> Txn | None:
     """The records stay, with the reason in them, until their leases end."""
     writes: dict[str, Put | None] = {
-        MEMBER + i: Put(encode(replace(roster.members[i], gone=reason)), roster.records[MEMBER + i].lease)
+        MEMBER + i: Put(encode(roster.members[i].departed(reason)), roster.records[MEMBER + i].lease)
         for i in members
         if i in roster.members
     }
     if barred_under:
-        writes |= {BARRED + key.removeprefix(MEMBER): Put(reason.encode(), barred_under) for key in writes}
+        writes |= {
+            BARRED + key.removeprefix(MEMBER): Put(reason.text.encode(), barred_under) for key in writes
+        }
     return _given(roster, writes) if writes else None
 
 
@@ -115,12 +115,12 @@ def tidy(roster: Roster, me: MemberRecord) -> Txn | None:
     )
 
 
-def verdict(before: Roster, now: Roster, me: MemberRecord, *, stalled: bool) -> str | None:
+def verdict(before: Roster, now: Roster, me: MemberRecord, *, stalled: bool) -> Reason | None:
     """For a member whose record is not live: why it was dropped, or None if the store is to blame."""
     if barred := now.records.get(BARRED + me.id):
-        return barred.value.decode()
-    if me.id in now.departed and now.departed[me.id].gone != SILENT:
-        return now.departed[me.id].gone
+        return Reason(Cause.EXCLUDED, barred.value.decode())
+    if me.id in now.departed and now.departed[me.id].cause != Cause.SILENT:
+        return now.departed[me.id].reason
     # Another record that has lasted shows that the store was there for those who could reach it.
     others_stayed = any(
         key in now.records and now.records[key].created == record.created

@@ -1,19 +1,19 @@
 """Puts on a member's record what it hears of the job, since the dead cannot tell of their own end."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from transport._runtime.recorder import DONE, FAILED
 
-from .departures import LEFT, SILENT
+from .departures import SILENT, Cause, Reason
 from .events import MemberOwner, MemberRecorder
 from .records import HEAD, MEMBER, TRAINER, VIEW, MemberRecord, Setback, Stamp
 from .roster import Roster
 
 
 def owner(me: MemberRecord) -> MemberOwner:
-    return MemberOwner(
-        me.id, me.label, me.team, me.rank, me.world_size, me.min_world_size is not None, me.lease
-    )
+    elastic = me.min_world_size is not None
+    return MemberOwner(me.id, me.label, me.team, me.rank, me.world_size, elastic, me.lease, causes=True)
 
 
 class Witness:
@@ -85,27 +85,28 @@ class Witness:
     def _departure(self, roster: Roster, member_id: str) -> None:
         if member := self._known.pop(member_id, None):
             last = roster.departed.get(member_id)
-            self.note_departure(member, (last and last.gone) or SILENT)
+            self.note_departure(member, last.reason if last else SILENT)
 
-    def note_loss(self, member: MemberRecord, why: str) -> None:
+    def note_loss(self, member: MemberRecord, why: Reason) -> None:
         """One that the store has not told of. If the member turns up again, that is noted too."""
         if self._known.pop(member.id, None):
             self.note_departure(member, why)
 
-    def note_departure(self, member: MemberRecord, why: str) -> None:
-        self._note(member, "left" if why == LEFT else "dropped", why)
-        if why != LEFT:
+    def note_departure(self, member: MemberRecord, why: Reason) -> None:
+        state = "left" if why.cause == Cause.LEFT else "dropped"
+        self._note(member, state, detail=why.text, cause=why.cause, left_on=why.left_on)
+        if state == "dropped":
             self._recorder.alarm()
 
-    def _note(self, member: MemberRecord, state: str, why: str = "") -> None:
+    def _note(self, member: MemberRecord, state: str, **fields: Any) -> None:
         self._recorder.note(
             "member",
             state,
-            why,
             peer=member.id,
             team=member.team,
             rank=member.rank,
             world_size=member.world_size,
+            **fields,
         )
 
     def _note_head(self, roster: Roster, state: str) -> None:

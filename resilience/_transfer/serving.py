@@ -11,7 +11,7 @@ from transport._runtime.recorder import FAILED, Operation
 
 from .._agreement import Failure, Fault
 from .._layout import Piece
-from .._membership import Cause, MemberEvent, Membership
+from .._membership import Cause, MemberEvent, Membership, Reason
 from . import protocol
 from .delta_policy import DeltaChoice, DeltaPolicy
 from .intake import blob_payload
@@ -209,8 +209,8 @@ class ReadServer:
                 timer.cancel()
         if patience.cancelled_caught:
             self.link.interrupt()
-            reason = f"{Cause.SLOW} min_rate={serving.min_rate:g} bytes a second"
-            serving.membership.recorder.end(event, TimeoutError(reason), FAILED)
+            reason = Reason(Cause.SLOW, f"stayed slower than min_rate={serving.min_rate:g} bytes a second")
+            serving.membership.recorder.end(event, TimeoutError(reason.text), FAILED)
             serving.membership.tasks.start(serving.membership.expel, [self.member], reason)
             return
         self._seconds = seconds = time.monotonic() - started

@@ -14,7 +14,17 @@ from transport._link import Settings, sockets
 from transport._runtime import fault_point, unless, within
 
 from .._errors import GroupChanged, RunFinished, ShardLost
-from .._membership import Cause, MeetingStore, Membership, Stamp, Standing, farewell, sweep, transactions
+from .._membership import (
+    Cause,
+    MeetingStore,
+    Membership,
+    Reason,
+    Stamp,
+    Standing,
+    farewell,
+    sweep,
+    transactions,
+)
 from . import _epochs
 from ._epochs import Epoch, Scene
 from ._groups import ProcessGroups
@@ -230,7 +240,8 @@ class Regrouping:
 
     async def _expel(self, late: list[str]) -> None:
         """One attempt, since a verdict must not outlast an outage of the store."""
-        membership, reason = self.membership, f"{Cause.STUCK} for {self._timeout:g} s"
+        membership = self.membership
+        reason = Reason(Cause.STUCK, f"kept the other training ranks waiting for {self._timeout:g} s")
         if membership.store and (txn := transactions.expel(membership.roster, late[:32], reason)):
             await membership.attempt(membership.store, txn)
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Literal, Self, cast
 
 from resilience._membership import (
-    LEFT,
     MEETING,
     MEMBER,
     SILENT,
     TRAINER,
     Cause,
+    Reason,
     Roster,
     Session,
     View,
@@ -123,7 +123,7 @@ class _Watching(Session):
     async def members(self) -> list[Member]:
         return await within(self._timeout, self._members, self._late)
 
-    async def exclude(self, group: str | None, rank: int | None, reason: str) -> list[Member]:
+    async def exclude(self, group: str | None, rank: int | None, reason: Reason) -> list[Member]:
         async def work() -> list[Member]:
             chosen = _choose(await self._members(), group, rank)
             if len({member.role for member in chosen}) > 1:
@@ -190,9 +190,9 @@ class _Watching(Session):
         roster = self.roster
         for member_id in [i for i in self._known if i not in roster.members and i not in self._missing]:
             member, record = self._known.pop(member_id)
-            why = roster.departed[member_id].gone if member_id in roster.departed else SILENT
-            kind: Literal["left", "dropped"] = "left" if why == LEFT else "dropped"
-            yield Change(kind, member.group, member, member.epoch, f"{record.label} {why}")
+            why = roster.departed[member_id].reason if member_id in roster.departed else SILENT
+            kind: Literal["left", "dropped"] = "left" if why.cause == Cause.LEFT else "dropped"
+            yield Change(kind, member.group, member, member.epoch, f"{record.label} {why.text}")
 
     def _arrivals(self) -> Iterator[Change]:
         for team, present in self.roster.teams.items():
@@ -288,5 +288,5 @@ class Job:
         rank = None if rank is None else whole_number("rank", rank)
         if not isinstance(reason, str):
             raise TypeError(f"reason must be a string, not {reason!r}")
-        why = f"{Cause.EXCLUDED}: {plain(reason)[:500]}" if reason else Cause.EXCLUDED.value
+        why = Reason(Cause.EXCLUDED, f"was excluded: {plain(reason)[:500]}" if reason else "was excluded")
         return await self._front.call(lambda: core.exclude(group, rank, why))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from resilience._membership import LEFT, MemberRecord
+from resilience._membership import Cause, MemberRecord
 
 from .counters import Statistics, statistics
 
@@ -49,17 +49,15 @@ class Reporter:
         self._seen, now = roster.structure, time.monotonic()
         latest = list(itertools.islice(reversed(roster.departed.values()), 2 * RECENT))
         # Clean exits are kept too, since a member that was away then takes them for drops. They push out no drop.
-        older = [m for m, _ in self._gone.values() if m.gone != LEFT and m.id not in roster.members]
+        older = [m for m, _ in self._gone.values() if m.cause != Cause.LEFT and m.id not in roster.members]
         gone = {m.id: m for m in latest} | {m.id: roster.departed.get(m.id, m) for m in older}
         times = {i: self._gone[i][1] if i in self._gone else now for i in gone}
         order = sorted(gone.values(), key=lambda m: -times[m.id])
-        drops = [m for m in order if m.gone != LEFT][: 2 * RECENT]
-        self._gone = {m.id: (m, times[m.id]) for m in drops + [m for m in order if m.gone == LEFT]}
+        drops = [m for m in order if m.cause != Cause.LEFT][: 2 * RECENT]
+        self._gone = {m.id: (m, times[m.id]) for m in drops + [m for m in order if m.cause == Cause.LEFT]}
 
     async def _report(self, _: bytes) -> bytes:
         role, now = self._role, time.monotonic()
-        counters = dataclasses.replace(
-            statistics(role), lags={}, operations=()
-        )  # the roster has every group's lag
+        counters = dataclasses.replace(statistics(role), lags={}, operations=())  # the roster has the lags
         departures = [Departure(member, now - since) for member, since in self._gone.values()]
         return msgspec.msgpack.encode(MemberReport(counters, role.trouble, departures))

@@ -11,7 +11,7 @@ import anyio
 
 from resilience._agreement import Failure
 from resilience._layout import ShardLayout
-from resilience._membership import MemberRecord, Membership, farewell, is_group
+from resilience._membership import MemberRecord, Membership, farewell, first_error, is_group
 from resilience._transfer import Lendable, Read, Serving
 from transport import Closed
 from transport._link import Settings
@@ -34,12 +34,6 @@ def passed_on(error: Exception) -> Exception:
     """Mark an error that this rank raises only because another rank of its group has met it."""
     error.__dict__["passed_on"] = True
     return error
-
-
-def _was_passed_on(error: BaseException | None) -> bool:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return hasattr(error, "passed_on")
 
 
 @dataclass(frozen=True)
@@ -101,7 +95,7 @@ class Role(abc.ABC):
         if self in _entered:
             _entered.remove(self)
         await self.stop()
-        await self.membership.leave(farewell(cause, own=not _was_passed_on(cause)))
+        await self.membership.leave(farewell(cause, own=not hasattr(first_error(cause), "passed_on")))
         self.membership.fail(Closed(f"{self.membership.me.label} has left the job"))
         # Without its traceback, whose frames hold the caller's weights.
         self.membership.error = copy.copy(self.membership.error)

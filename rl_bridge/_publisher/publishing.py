@@ -13,7 +13,7 @@ import anyio.lowlevel
 
 from resilience._agreement import Counter, Failure, Fault, Published, Retention, Tally, replaces
 from resilience._layout import ShardLayout
-from resilience._membership import SILENT, TRAINER, MemberRecord, Stamp, Team, View, transactions
+from resilience._membership import TRAINER, Cause, MemberRecord, Stamp, Team, View, transactions
 from resilience._membership.store import Txn
 from resilience._transfer import CHANGED, DeltaPolicy, Frozen, Lendable, Live, Read, ShardBuffer
 from transport._runtime import Lock, Tasks, in_thread, within
@@ -148,7 +148,7 @@ class Publishing(Role):
         if not (view and self.retention.broken) or view.id == self._awaited_in:
             return
         self._awaited_in, roster = view.id, membership.roster
-        if any(m.team == TRAINER and m.gone == SILENT for m in roster.departed.values()):
+        if any(m.team == TRAINER and m.cause == Cause.SILENT for m in roster.departed.values()):
             with anyio.move_on_after(max(membership.lease, _LEAST_RETURN)):
                 await self.changed.until(lambda: membership.error or not self.retention.broken)
 

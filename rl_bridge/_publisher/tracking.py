@@ -6,7 +6,7 @@ import weakref
 from dataclasses import dataclass, field
 
 from resilience._agreement import Delivery, Groups
-from resilience._membership import TRAINER, Cause, Membership, Stamp, View
+from resilience._membership import TRAINER, Cause, Membership, Reason, Stamp, View
 from resilience._transfer import Meter
 from transport import PeerLost
 
@@ -198,5 +198,6 @@ class Tracking:
         if await self._membership.inquire():  # it may be the summary that is late
             self.observe()
             if self._behind.get(name) == behind:
-                await self._membership.expel(view.members, f"{Cause.OVERDUE} apply_timeout={timeout:g} s")
+                reason = Reason(Cause.OVERDUE, f"applied nothing within apply_timeout={timeout:g} s")
+                await self._membership.expel(view.members, reason)
         self._expelling.remove(view.id)

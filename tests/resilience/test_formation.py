@@ -5,9 +5,9 @@ import itertools
 import pytest
 from msgspec.structs import replace
 
-from resilience._membership import Holding, formation, transactions
+from resilience._membership import DIED, SILENT, Holding, Reason, formation, transactions
 from resilience._membership.records import TRAINER, Head, MemberRecord, Stamp
-from resilience._membership.roster import SILENT, Roster
+from resilience._membership.roster import Roster
 from resilience._membership.store.table import Table
 
 _numbers = itertools.count(1)
@@ -48,7 +48,7 @@ class Job:
         return [self.join(name, rank, len(names), **fields) for rank, name in enumerate(names)][-1]
 
     def kill(self, *names, may_grow=True):
-        self.table.commit(transactions.expel(self.roster, names, "was killed"))
+        self.table.commit(transactions.expel(self.roster, names, Reason(DIED.cause, "was killed")))
         return self.reform(may_grow)
 
     def announce(self, version):

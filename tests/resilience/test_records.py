@@ -83,6 +83,7 @@ def test_records_of_format_1_still_open():
         "d": MemberRecord("d", "\0ntp1", 2, 4, standing=standing),
     }
     assert roster.fate("c") == "rank 1 of group 'g' left the job"
+    assert roster.departed["c"].cause == "left"
     assert roster.views == {
         TRAINER: View("v", "o", 4, ("a", None), True, "why", RUN, 2, (2, 0), ("a",), True)
     }

@@ -4,7 +4,7 @@ import math
 
 from msgspec.structs import replace
 
-from resilience._membership import LEFT, formation, transactions
+from resilience._membership import DIED, LEFT, Cause, Reason, formation, transactions
 from resilience._membership.records import MEMBER, VIEW
 from resilience._membership.roster import Roster
 from resilience._membership.summary import Summariser
@@ -99,7 +99,7 @@ class Process(Node):
         elif not self._writing:
             if self._registered:
                 if why := transactions.verdict(self.roster, roster, self.me, stalled=self.stalled):
-                    return self.exit(why)
+                    return self.exit(why.text)
                 self.me = replace(self.me, settling=True)
                 self.after(LEASE, self._settled, self._store)
                 self._settling_since = self._store
@@ -119,9 +119,9 @@ class Process(Node):
             if clash := formation.conflicts(self.roster, self.me.team).get(self.name):
                 other = self.world.members[clash[0].id]
                 if not other.alive:
-                    self.expelling[other.name] = "has died"
+                    self.expelling[other.name] = DIED
                 elif other.backlog is None and self.world.reaches(self, other):
-                    return self.leave(clash[1])
+                    return self.leave(Reason(Cause.DUPLICATE, clash[1]))
             else:
                 self.admitted = True
         return self.react()
@@ -210,7 +210,7 @@ class Process(Node):
             and (txn := transactions.expel(self.roster, [self.name], reason))
         ):
             self.world.store.commit(self._store, txn)
-        self.exit(reason)
+        self.exit(reason.text)
 
     def exit(self, why):
         self.world.log("exit", self.name, why)
@@ -252,7 +252,7 @@ class Process(Node):
             return
         self._stuck_at = (self._stuck_at or now) if self.connected and not self.roster.settling else None
         if self._stuck_at and now - self._stuck_at > _PATIENCE:
-            self.expel(self.name, "was cut off from its first rank")
+            self.expel(self.name, Reason(Cause.CUT_OFF, "was cut off from its first rank"))
         self.after(0.25, self._dial, view)
 
     def on_join(self, link, view_id, status):

@@ -3,6 +3,7 @@
 import math
 
 from resilience._agreement.messages import Phase
+from resilience._membership import DIED
 from resilience._membership.records import TRAINER, MemberRecord
 from resilience._membership.roster import Roster
 
@@ -119,7 +120,7 @@ class Schedule:
         victim.exit("was killed")
         if (others := self._live()) and self.random.random() < 0.8:  # otherwise its host went too
             witness = self.random.choice(others)
-            witness.after(self.world.delay(), witness.expel, victim.name, "has died")
+            witness.after(self.world.delay(), witness.expel, victim.name, DIED)
 
     def _replace(self, victim, **how):
         delay = self.random.choice([0.0, 0.02, 0.3, 1.2]) * self.random.random()

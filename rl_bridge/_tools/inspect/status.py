@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from resilience._membership import LEFT, SILENT, TRAINING, Roster, records, team_name
+from resilience._membership import TRAINING, Cause, Roster, records, team_name
 from transport import ProtocolError
 
 from ..._job import GroupTraffic, InboxStatistics, Observer, Role, decoded, describe, rollouts
@@ -144,13 +144,14 @@ def _member(
 
 def _drops(departures: Iterable[Departure]) -> list[Drop]:
     """Who saw a member go first knows when, and silence is only what is assumed by those who saw no reason."""
-    drops: dict[str, Drop] = {}
+    members: dict[str, records.MemberRecord] = {}
+    ages: dict[str, float] = {}
     for departure in departures:
         member, age = departure.member, departure.seconds_ago
-        drop = drops.setdefault(member.id, Drop(team_name(member.team), member.rank, SILENT, None))
-        if drop.reason == SILENT:
-            drop.reason = member.gone or SILENT
+        if members.setdefault(member.id, member).cause == Cause.SILENT:
+            members[member.id] = member
         if age is not None:
-            drop.seconds_ago = max(round(age, 1), drop.seconds_ago or 0.0)
-    found = [drop for drop in drops.values() if drop.reason != LEFT]
+            ages[member.id] = max(round(age, 1), ages.get(member.id, 0.0))
+    dropped = [member for member in members.values() if member.cause != Cause.LEFT]
+    found = [Drop(team_name(m.team), m.rank, m.reason.text, ages.get(m.id)) for m in dropped]
     return sorted(found, key=lambda drop: drop.seconds_ago or 0.0)[:RECENT]

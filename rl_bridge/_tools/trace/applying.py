@@ -66,7 +66,7 @@ def _lag(story: Story, cohort: list[Actor], until: float) -> _Lag | None:
     ]
     # The others in its group count too, unless they ask for a version that does not exist.
     calls += [e for e in unanswered(cohort, ("ask",), since, until) if (e.version or 0) <= head.version]
-    deadline = any(map(expired, calls)) or any(actor.cause is Cause.OVERDUE for actor in cohort)
+    deadline = any(map(expired, calls)) or any(actor.cause == Cause.OVERDUE for actor in cohort)
     return _Lag(cohort, laggards, stamp, head, since, until, deadline, bool(calls))
 
 

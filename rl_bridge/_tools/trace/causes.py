@@ -125,7 +125,7 @@ def _follows(story: Story, finding: Finding, cause: Finding) -> bool:
 def _outlived(story: Story, time: float) -> bool:
     """Whether some member got through the deaths around that time."""
     deaths = sorted(
-        a.gone for a in story.actors.values() if time <= a.gone < math.inf and a.cause is Cause.DIED
+        a.gone for a in story.actors.values() if time <= a.gone < math.inf and a.cause == Cause.DIED
     )
     for death in deaths:
         time = death if death - time < _SWEEP_STEP else time
@@ -139,6 +139,6 @@ def _swept(story: Story, death: Finding) -> bool:
     calls = (e for a in actors for e in a.events("publish", "apply", "wait", "ask"))
     if any(death.time < ending(e) < math.inf and e.error != "RunFinished" for e in calls):
         return False
-    over = bool(trainers) and all(a.gone < death.time and a.cause is not Cause.DIED for a in trainers)
+    over = bool(trainers) and all(a.gone < death.time and a.cause != Cause.DIED for a in trainers)
     done = death.actor.generates and over and death.actor.level == story.head(story.end)
     return done or not _outlived(story, death.time)

@@ -12,16 +12,17 @@ from resilience._membership import (
     MemberOwner,
     MemberRecord,
     MemberRecorder,
+    Reason,
     Roster,
     Witness,
+    fill_in_causes,
     read_dump,
 )
 from transport._runtime.recorder import MAX_BYTES, SUFFIX
 
 from ..._job import survey
-from . import older
 
-NO_ANSWER = f"{Cause.NO_ANSWER} (frozen, cut off, or its host is down)"
+NO_ANSWER = Reason(Cause.NO_ANSWER, "does not answer (frozen, cut off, or its host is down)")
 _SLACK = 0.5  # seconds by which a dump may be late
 
 
@@ -39,7 +40,7 @@ class Evidence:
             dump = read_dump(data)
         except ValueError as error:
             return self.problems.append(f"{name} was left out: {error}")
-        older.fill_in(dump)
+        fill_in_causes(dump)
         if not dump.whole:
             self.problems.append(f"{name} is cut off; its newest {len(dump.events)} events were used")
         return self.dumps.append(dump)
@@ -119,7 +120,7 @@ def _listed(roster: Roster, silent: list[MemberRecord]) -> list[MemberEvent]:
     witness = Witness(recorder, MemberRecord("", "", None, 1))
     witness.connected(roster)
     for member in roster.departed.values():
-        witness.note_departure(member, member.gone or "")
+        witness.note_departure(member, member.reason)
     for member in silent:
         witness.note_departure(member, NO_ANSWER)
     return recorder.events()[::-1]

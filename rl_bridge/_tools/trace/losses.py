@@ -2,12 +2,12 @@
 
 import math
 
-from resilience._membership import TRAINER, Cause, error_class
+from resilience._membership import TRAINER, Cause
 from transport._runtime.recorder import OPEN
 
 from .story import Actor, Finding, Story
 
-_KINDS = {
+_KINDS: dict[str | None, str] = {
     Cause.DIED: "died",
     Cause.SILENT: "frozen",
     Cause.NO_ANSWER: "frozen",
@@ -20,21 +20,15 @@ _KINDS = {
     Cause.OTHERS_ERROR: "symptom",
 }
 _STOPS = {"RunFinished", "KeyboardInterrupt", "GeneratorExit", "CancelledError", "Cancelled"}
-_SYMPTOMS = {
-    "TimeoutError",
-    "PeerLost",
-    "Dropped",
-    "GroupChanged",
-    "CollectiveError",
-    "ShardLost",
-}  # another's fault, as seen from here
+# Another's fault, as seen from here.
+_SYMPTOMS = {"TimeoutError", "PeerLost", "Dropped", "GroupChanged", "CollectiveError", "ShardLost"}
 
 
 def kind_of(actor: Actor) -> str | None:
     """None for a member that is still there, or has left in good order."""
     if actor.cause in _KINDS:
         return _KINDS[actor.cause]
-    if (error := error_class(actor.why)) is None or error in _STOPS:
+    if (error := actor.why.left_on) is None or error in _STOPS:
         return None
     return "symptom" if error in _SYMPTOMS else "error"
 
@@ -68,10 +62,13 @@ def _reason(actor: Actor, kind: str) -> str:
     if kind == "died":
         return f"{actor.label} died {_doing(actor)}: its process was killed, or crashed"
     if kind == "duplicate":
-        return f"a second process started as {actor.label}, and {actor.why}"
+        return f"a second process started as {actor.label}, and {actor.why.text}"
     if kind == "frozen":
-        return f"{actor.label} froze {_doing(actor)}: it {actor.cause}, so it is frozen or cut off, or its host is down"
-    return f"{actor.label} {'is slow: it ' if kind == 'slow' else ''}{actor.why}"
+        sign = "was silent for its whole lease" if actor.cause == Cause.SILENT else "does not answer"
+        return (
+            f"{actor.label} froze {_doing(actor)}: it {sign}, so it is frozen or cut off, or its host is down"
+        )
+    return f"{actor.label} {'is slow: it ' if kind == 'slow' else ''}{actor.why.text}"
 
 
 def _doing(actor: Actor) -> str:

@@ -1,4 +1,4 @@
-"""A timeline in the Trace MemberEvent format, which ui.perfetto.dev and chrome://tracing open."""
+"""A timeline in the Trace Event format, which ui.perfetto.dev and chrome://tracing open."""
 
 import math
 from collections.abc import Iterator

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from resilience._membership import TRAINER, MemberEvent, error_class
+from resilience._membership import TRAINER, MemberEvent
 from transport._runtime.recorder import DONE, FAILED
 
 from .losses import first_loss, kind_of
@@ -116,7 +116,7 @@ def _idle(
     since = max(since, min(e.start for e in asks.values()))
     # Running into a timeout is also how many loops end, so it counts only if it named a version or was fatal.
     deadline = any(
-        expired(e) and (level < 0 or e.version is not None or error_class(a.why) == "TimeoutError")
+        expired(e) and (level < 0 or e.version is not None or a.why.left_on == "TimeoutError")
         for a, e in asks.items()
     )
     gaps = [b - a for a, b in itertools.pairwise(times)]

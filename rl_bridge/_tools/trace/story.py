@@ -7,12 +7,22 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from resilience._membership import TRAINER, TRAINING, Cause, MemberDump, MemberEvent, MemberRecord, Stamp
+from resilience._membership import (
+    TRAINER,
+    Cause,
+    MemberDump,
+    MemberEvent,
+    MemberRecord,
+    Reason,
+    Stamp,
+    is_group,
+)
 from transport._link import LEASE
 from transport._runtime.recorder import DONE, FAILED
 
 CALLS = ("publish", "wait", "wait_for", "linger", "ask", "apply", "discard")  # what the user's code does
 _LATE = 1.0  # seconds by which a dump may be overdue on a busy host
+_PRESENT = Reason(None, "")
 
 
 def ending(event: MemberEvent) -> float:
@@ -34,7 +44,7 @@ class Actor:
     joined: float
     dump: MemberDump | None = None
     gone: float = math.inf
-    why: str = ""
+    why: Reason = _PRESENT
     reached: list[tuple[float, Stamp]] = field(default_factory=list)
     """When it was known to have published or applied each version."""
 
@@ -46,17 +56,17 @@ class Actor:
 
     @property
     def generates(self) -> bool:
-        return self.team != TRAINER and not self.team.startswith(TRAINING)
+        return is_group(self.team)
 
     @property
     def duplicate(self) -> bool:
         """It never had the rank that it claimed, so it says nothing about the one that has."""
         close = self.last("close")
-        return Cause.of(close.detail if close else self.why) is Cause.DUPLICATE
+        return (close.cause if close else self.cause) == Cause.DUPLICATE
 
     @property
-    def cause(self) -> Cause | None:
-        return Cause.of(self.why)
+    def cause(self) -> str | None:
+        return self.why.cause
 
     @property
     def level(self) -> Stamp | None:
@@ -121,9 +131,7 @@ class Story:
         self.completed: dict[Stamp, float] = {}
         self.views: dict[str, list[MemberEvent]] = defaultdict(list)
         self.setbacks: list[MemberEvent] = []
-        for dump in sorted(
-            dumps, key=lambda dump: (dump.whole, dump.header.now)
-        ):  # of two copies, the better
+        for dump in sorted(dumps, key=lambda d: (d.whole, d.header.now)):  # of two copies, the better stays
             owner, start = dump.header.owner, min((e.start for e in dump.events), default=dump.header.now)
             self.actors[owner.id] = Actor(
                 owner.id, owner.team or "", owner.rank, owner.world_size, start, dump
@@ -186,9 +194,9 @@ class Story:
                 if event.state in ("left", "dropped"):
                     mourned.add((witness, actor))
                     if actor.gone == math.inf:
-                        actor.gone, actor.why = event.start, event.detail
+                        actor.gone, actor.why = event.start, event.reason
                 elif (witness, actor) in mourned:  # it was the store that had been away
-                    actor.gone, actor.why = math.inf, ""
+                    actor.gone, actor.why = math.inf, _PRESENT
                 elif event.state == "joined" and not actor.dump:
                     actor.rank, actor.world_size = new.rank, new.world_size
             elif event.kind == "complete":
@@ -218,6 +226,9 @@ class Story:
 
     def _believe(self, actor: Actor) -> None:
         """Its own account of its end comes first: to the others, an exit without a goodbye looks like a crash."""
-        if (close := actor.last("close")) and (close.start <= actor.gone or actor.cause is Cause.DIED):
-            actor.gone = close.start
-            actor.why = f"{Cause.ERROR}: {close.error}({close.detail})" if close.error else close.detail
+        if (close := actor.last("close")) and (close.start <= actor.gone or actor.cause == Cause.DIED):
+            actor.gone, actor.why = close.start, close.reason
+            if close.error:  # its process ended on it, with the member still open
+                actor.why = Reason(
+                    Cause.ERROR, f"left on an error: {close.error}({close.detail})", close.error
+                )

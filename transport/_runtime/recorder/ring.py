@@ -112,10 +112,12 @@ class BaseRecorder(Generic[E]):
             )
         )
 
-    def close(self, error: BaseException | None = None, detail: str = "") -> None:
+    def close(self, error: BaseException | None = None, detail: str = "", **fields: Any) -> None:
         if not self.closed:
             name = None if error is None else type(error).__name__
-            self.note("close", _outcome(error), detail if error is None else _said(error), error=name)
+            self.note(
+                "close", _outcome(error), detail if error is None else _said(error), error=name, **fields
+            )
             self.closed = True
 
     def close_at_exit(self) -> None:
@@ -180,7 +182,7 @@ class Operation(Generic[E]):
 
 
 def _without(token: str, text: str) -> str:
-    if len(token) < _TELLING:  # it may well be part of a word, and verdicts depend on the words
+    if len(token) < _TELLING:  # it may well be part of a word
         return re.sub(rf"(?<!\w){re.escape(token)}(?!\w)", "<token>", text)
     text = text.replace(token, "<token>").replace(repr(token)[1:-1], "<token>")
     before, found, rest = text.rpartition(token[:_TELLING])

@@ -152,4 +152,7 @@ def test_failures_in_older_dumps_get_their_fields_from_their_texts():
     found.add("old", format.encode(dump.header, events[::-1]))
     setback, *departures = found.dumps[0].events
     assert (setback.rank, setback.cause) == (1, "shape")
-    assert [Cause.of(event.detail) for event in departures] == [Cause.OTHERS_ERROR, Cause.ERROR]
+    assert [(e.cause, e.left_on) for e in departures] == [
+        (Cause.OTHERS_ERROR, None),
+        (Cause.ERROR, "LayoutError"),
+    ]
