@@ -12,6 +12,7 @@ from .end import Job, Load, Method, Opened, Order, Span, Swap, serve
 
 _NOTICE = 0.002  # For the following end to be waiting.
 _TRAIN_BYTES, _TRAIN_MESSAGES = 64 << 20, 200
+_LATENCIES = 7  # In a round, for a small message.
 _IDLE_SECONDS = 2.0
 
 
@@ -60,7 +61,11 @@ def measure(
         ]
         if absent := _open(ends):
             return Series(name, absent=absent)
-        series = Series(name, [_point(name, ends, load, rounds) for load in loads])
+        series = Series(name, [Point(load, [], []) for load in loads])
+        # Each round visits every load, so that no figure rests on one moment of a machine's life.
+        for left in reversed(range(rounds)):
+            for point in series.points:
+                _round(name, ends, point, verified=not left)
         if idle:
             series.idle_share = max(_both(ends, Order("idle", at=time.monotonic() + _IDLE_SECONDS)))
         for end in ends:
@@ -86,27 +91,27 @@ def _open(ends: list[Child]) -> str | None:
             end.send(swap.data)
 
 
-def _point(name: str, ends: list[Child], load: Load, rounds: int) -> Point:
+def _round(name: str, ends: list[Child], point: Point, *, verified: bool) -> None:
+    load = point.load
+
     def timed(messages: int) -> float:
         _both(ends, Order("change"))
         spans = _both(ends, Order("move", messages=messages, at=time.monotonic() + _NOTICE), Span)
         return float(spans[1].end - max(span.start for span in spans)) / messages
 
     def verify() -> None:
-        sent, received = _both(ends, Order("digest"))
-        if sent != received:
+        if verified and len(set(_both(ends, Order("digest")))) > 1:
             raise ChildError(f"{name} delivered wrong bytes in {load.count} tensors of {load.size} bytes")
 
     train = min(_TRAIN_MESSAGES, max(1, _TRAIN_BYTES // load.nbytes))
     _both(ends, Order("prepare", load))
-    timed(train)  # The warm-up.
-    latencies = [timed(1) for _ in range(rounds * (1 if train == 1 else 3))]
+    if train > 1 or not point.periods:
+        timed(train)  # The warm-up.
+    point.latencies += [timed(1) for _ in range(min(train, _LATENCIES))]
+    if train > 1:
+        verify()
+    point.periods.append(timed(train) if train > 1 else point.latencies[-1])
     verify()
-    if train == 1:
-        return Point(load, latencies, latencies)
-    periods = [timed(train) for _ in range(rounds)]
-    verify()
-    return Point(load, latencies, periods)
 
 
 def _both(ends: list[Child], order: Order, kind: Any = Any) -> list[Any]:
