@@ -1,3 +1,6 @@
+"""The errors that a job raises, apart from the transport's."""
+
+
 class LayoutError(ValueError):
     """Names, shapes, dtypes or ranks do not fit together, or boxes leave a gap or overlap."""
 
@@ -7,9 +10,7 @@ class LayoutError(ValueError):
         super().__init__(message)
         self.tensor = tensor
         self.members = members  # the ids of the trainer ranks that differ from the others on it
-        self.kind = (
-            kind  # or "shape" for a destination of another shape, or "dispute" if trainer ranks differ
-        )
+        self.kind = kind  # or "shape" if a destination's differs, or "dispute" if trainer ranks differ
 
 
 class Dropped(RuntimeError):

@@ -34,11 +34,11 @@ class _Blocking(Generic[_A]):
     _inner: _A
 
     def __enter__(self) -> Self:
-        drive(self._inner._front.enter())
+        self._inner._front.__enter__()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        drive(self._inner._front.exit(error))
+        self._inner._front.__exit__(kind, error, trace)
 
 
 class Coordinator(_Blocking[_job.Coordinator]):

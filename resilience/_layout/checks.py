@@ -56,9 +56,7 @@ def needs(wanted: ShardLayout, manifest: ShardLayout) -> Needs:
         if not want.boxes:
             continue
         missing[name] = want.boxes
-        tensors: dict[
-            str, str
-        ] = {}  # each published tensor behind the destination, and a name that it has here
+        tensors: dict[str, str] = {}  # each published tensor behind the destination, to its name here
         for alias in wanted.names[name]:
             if alias in published:
                 tensors.setdefault(published[alias].alias_of or alias, alias if tensors else name)

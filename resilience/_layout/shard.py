@@ -1,3 +1,5 @@
+"""A local tensor with its place in the full one."""
+
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -117,9 +117,7 @@ class View(msgspec.Struct, frozen=True, omit_defaults=True):
     reconfigured: tuple[int, ...] = ()
     veterans: tuple[str, ...] = ()  # members that are left over from an earlier run
     spoiled: bool = False  # a member that was not a veteran is gone
-    whole: tuple[
-        tuple[str, int], ...
-    ] = ()  # while it lacks ranks: the last full set, and their `reconfigured`
+    whole: tuple[tuple[str, int], ...] = ()  # while it lacks ranks: the last full set, with `reconfigured`
 
     @property
     def members(self) -> tuple[str, ...]:

@@ -92,10 +92,12 @@ class Session:
         peer = self.locate(member)
         return await Connection.dial(peer.address, service, self.token, lease or self.lease, peer.label)
 
-    async def link(self, member: MemberRecord | str, service: Service, settings: Settings) -> Link:
-        """As `dial`, with a backend over which the member sends bytes."""
+    async def link(
+        self, member: MemberRecord | str, service: Service, settings: Settings, *, sending: bool = False
+    ) -> Link:
+        """As `dial`, with a backend that moves bytes from the member, or with `sending` to it."""
         peer = self.locate(member)
-        return await Link.dial(peer.address, service, settings, peer.label, sending=False)
+        return await Link.dial(peer.address, service, settings, peer.label, sending=sending)
 
     def locate(self, member: MemberRecord | str) -> MemberRecord:
         if isinstance(member, str):

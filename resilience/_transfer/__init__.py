@@ -7,7 +7,7 @@ compiled once (`wanted`, `route`), and then moves as batches of flat bytes, dens
 from .changes import Frozen
 from .delta_policy import DeltaPolicy
 from .fetcher import Fetched, Fetcher, FetchRequest
-from .glance import Glance, Recall, glance
+from .glance import Recall, glance
 from .live import CHANGED, InPlace, Live
 from .placement import MemoryPlace, free_memory
 from .protocol import Read, Refused
@@ -29,7 +29,6 @@ __all__ = [
     "Fetched",
     "Fetcher",
     "Frozen",
-    "Glance",
     "InPlace",
     "Landing",
     "Lendable",

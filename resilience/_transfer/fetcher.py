@@ -74,9 +74,7 @@ class Fetcher:
         self.plans_made = 0
         self._membership, self._serve = membership, serve
         self._layouts: dict[bytes, ShardLayout] = {}
-        self._checked: tuple[bytes, ShardLayout, Needs] | None = (
-            None  # a layout's digest, and a manifest that fits it
-        )
+        self._checked: tuple[bytes, ShardLayout, Needs] | None = None  # a digest, and a manifest that fits
         self._steps: dict[Hashable, _Step] = {}  # those of the last fetch, which own the staging memory
 
     async def fetch(self, request: FetchRequest) -> Fetched:

@@ -38,9 +38,7 @@ class Intake(Lendable):
         self.have = np.zeros(len(route.uses), bool)
         self.damaged = False  # then it asks for no more deltas
         self.wire_bytes = self.dense_bytes = 0
-        self._deltas: dict[
-            int, tuple[int, Delta]
-        ] = {}  # by the first piece of each batch: its end, and itself
+        self._deltas: dict[int, tuple[int, Delta]] = {}  # by a batch's first piece: its end, and its delta
         self._received = received
         self._ended = False
         self._changed = Signal()

@@ -63,9 +63,7 @@ class Reading:
         intake, route = self._intake, self._route
         origin = await self._connect(self._holding.member, self._holding.member)
         mappable = intake.writer is None or origin.link.backend.durable_mappings
-        if (
-            not origin.link.backend.same_host
-        ):  # nothing can be mapped, and the holder should not wait for this
+        if not origin.link.backend.same_host:  # nothing can be mapped, so the holder need not wait for this
             await intake.make_room()
         chain, started = -1, time.monotonic()
         for attempt in range(_REFERRALS):

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from transport._link import Settings, registry
-
 from .._errors import LayoutError
 
 
@@ -36,11 +34,3 @@ def check(
         raise LayoutError(
             f"rank={rank!r} does not exist in replica {replica}, which has {degrees[replica]} ranks"
         )
-
-
-def check_backends(settings: Settings) -> None:
-    for name in settings.backends or ():
-        if not registry.load(name).background:
-            raise ValueError(
-                f"backend {name!r} sends only while its process waits in a call, which a holder of state does not"
-            )

@@ -122,9 +122,7 @@ class Recovery:
 
     async def _offer(self, body: bytes) -> bytes:
         ask = msgpack.decode(_asks, body)
-        state = await self._membership.changed.until(
-            lambda: self._find(ask)
-        )  # the first may still be loading
+        state = await self._membership.changed.until(lambda: self._find(ask))  # it may still be loading
         async with self._offering:
             contents, offered = await in_thread(state.contents), self._offered
             if not (ask in offered and offered[ask].readable()):

@@ -12,7 +12,7 @@ import xxhash
 from torch import nn
 
 from transport import Closed, PeerLost
-from transport._link import LEASE, Settings, check_seconds
+from transport._link import LEASE, Settings, check_seconds, registry
 from transport._runtime import IoThread, within
 
 from .._collectives import CollectiveError
@@ -75,7 +75,10 @@ class Trainer:
             raise TypeError("build must be a function of a Place, and power a function of a Pace or None")
         self._url, self._address, self._cuts, self._build = url, address, _units.cuts(splits), build
         self._settings = Settings.checked(backend, token, lease, device)
-        _arguments.check_backends(self._settings)
+        if name := registry.foreground_only(self._settings.backends):
+            raise ValueError(
+                f"backend {name!r} sends only while its process waits in a call, which a holder of state does not"
+            )
         self._timeout, self._linger = check_seconds("timeout", timeout, 1), check_seconds("linger", linger)
         self._overlap, self._bucket_bytes, self._power, self._start = overlap, bucket_bytes, power, start
         cap = float(power_cap) if power else 1.0
@@ -349,12 +352,8 @@ class Trainer:
             callback(rank=rank, world_size=len(epoch.members))
         self._call(functools.partial(core.ready, state, epoch))
 
-        self._state, self._epoch, self.steps, self._dealt = (
-            state,
-            epoch,
-            epoch.stamp.version,
-            self._deal(present),
-        )
+        self._state, self._epoch = state, epoch
+        self.steps, self._dealt = epoch.stamp.version, self._deal(present)
         self._sync = GradientSync(
             state.gradients(), state.distinct, seat, min(present.values()), groups, self._bucket_bytes
         )

@@ -139,12 +139,8 @@ class Fleet(abc.ABC):
         self._run(close)
 
     def _run(self, work: Callable[[], Awaitable[T]]) -> T:
-        with self._lock:
-            thread = IoThread.acquire()
-            try:
-                return thread.call_blocking(work)
-            finally:
-                thread.release()
+        with self._lock, IoThread.acquire() as io:
+            return io.call_blocking(work)
 
     async def _push(self, update: Update, timeout: float) -> dict[str, Miss]:
         trainer, deadline = update._core, time.monotonic() + timeout
@@ -232,10 +228,9 @@ def _options(given: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _check_background(whose: str, backends: Sequence[str] | None) -> None:
-    for name in backends or ():
-        if not registry.load(name).background:
-            raise BackendUnavailable(
-                f"{whose} backend {name!r} moves bytes only while both ends wait in a call, but an engine "
-                'fetches while it decodes; use backend="auto"'
-            )
+def _check_background(whose: str, backends: registry.Choice) -> None:
+    if name := registry.foreground_only(backends):
+        raise BackendUnavailable(
+            f"{whose} backend {name!r} moves bytes only while both ends wait in a call, but an engine "
+            'fetches while it decodes; use backend="auto"'
+        )

@@ -136,9 +136,8 @@ class Replica:
     async def _fetch(self, stamp: Stamp) -> None:
         delay = 0.002
         while not all(w.staged and w.staged >= stamp for w in _sound(await self._ask(Fetch(stamp)))):
-            await anyio.sleep(
-                delay := min(delay * 1.5, 0.1)
-            )  # each question takes a turn between decode steps
+            # Each question takes a turn between decode steps, so ask less and less often.
+            await anyio.sleep(delay := min(delay * 1.5, 0.1))
 
     async def _pause(self) -> None:
         paused = await self.server.is_paused()

@@ -113,9 +113,7 @@ class Worker:
             group=join.group,
             rank=join.workers.index(self._id),
             world_size=len(join.workers),
-            on_apply=lambda _: (
-                destinations.finish()
-            ),  # so the job hears of a version once the model can run it
+            on_apply=lambda _: destinations.finish(),  # so the job hears of a version once it can be run
             serve=False,  # the engine repacks the weights after loading, and unmaps them when it sleeps
             linger=0,
             join_timeout=_JOIN_SECONDS,

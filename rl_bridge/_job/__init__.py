@@ -2,7 +2,7 @@
 
 from .coordinator import Coordinator
 from .hooks import require_hooks
-from .job import Change, Changes, Job, Member, Role, describe
+from .job import Change, Changes, Job, Member, RoleName, describe
 from .launch import default_url, launched
 from .metrics import Metrics
 from .observer import Observer, decoded, observing, survey
@@ -23,7 +23,7 @@ __all__ = [
     "Observer",
     "Outbox",
     "OutboxStatistics",
-    "Role",
+    "RoleName",
     "decoded",
     "default_url",
     "describe",

@@ -34,7 +34,7 @@ from .observer import unreachable
 from .text import plain
 
 _MARK = f"{MEETING}observer/"
-Role = Literal["trainer", "generator", "replica"]
+RoleName = Literal["trainer", "generator", "replica"]
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Member:
     """The last one that its whole group has applied, or that every trainer rank has published."""
     address: str
     domain: str | None
-    role: Role
+    role: RoleName
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,9 @@ class Change:
 def describe(roster: Roster, member: records.MemberRecord) -> Member:
     view, progress, head = roster.views.get(member.team), roster.progress.get(member.team), roster.head
     stamp = (head and head.stamp) if member.team == TRAINER else (progress and progress.applied)
-    role: Role = "trainer" if member.team == TRAINER else "generator" if is_group(member.team) else "replica"
+    role: RoleName = (
+        "trainer" if member.team == TRAINER else "generator" if is_group(member.team) else "replica"
+    )
     rank, size = member.rank, member.world_size
     state: Literal["active", "waiting", "spare", "leaving"] = "waiting"
     if view and view.active and member.id in view.seats:

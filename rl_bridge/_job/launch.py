@@ -50,7 +50,7 @@ def launched(
             name, port = parse(url.removeprefix(SCHEME))
             anywhere, loops_back = _wildcard(name) if job_token(token) else (None, False)
             if host and rank == 0:
-                stack.enter_context(Coordinator(join(anywhere or name, port), token=token)._front.entered())
+                stack.enter_context(Coordinator(join(anywhere or name, port), token=token)._front)
             if anywhere and loops_back and not os.environ.get("RL_BRIDGE_ADDRESS"):
                 address = join(anywhere, 0)
         yield LaunchPlace(url=url, rank=rank, world_size=world_size, token=token, address=address)

@@ -94,18 +94,15 @@ def decoded(answer: bytes, kind: type[T]) -> T:
 
 
 @contextlib.contextmanager
-def observing(url: str, token: str | bytes | None, timeout: float) -> Iterator[tuple[IoThread, Observer]]:
-    """An open observer, for blocking code: call it through `io.call_blocking`."""
-    observer = Observer(url, job_token(token), check_seconds("timeout", timeout))
-    io = IoThread.acquire()
-    try:
-        io.call_blocking(observer.open)
-        yield io, observer
-    finally:
+def observing(url: str, timeout: float) -> Iterator[tuple[IoThread, Observer]]:
+    """An open observer, for blocking code: call it through `io.call_blocking`. Its token is RL_BRIDGE_TOKEN."""
+    observer = Observer(url, job_token(None), check_seconds("timeout", timeout))
+    with IoThread.acquire() as io:
         try:
-            io.call_blocking(observer.aclose, shield=True)
+            io.call_blocking(observer.open)
+            yield io, observer
         finally:
-            io.release()
+            io.call_blocking(observer.aclose, shield=True)
 
 
 @dataclass(frozen=True)
@@ -122,16 +119,14 @@ class Survey:
     """Of those in `errors`, the ones that gave no sign in time."""
 
 
-def survey(
-    url: str, topic: str, body: bytes = b"", *, token: str | bytes | None = None, timeout: float = 5.0
-) -> Survey:
+def survey(url: str, topic: str, *, timeout: float = 5.0) -> Survey:
     """Every live member's and inbox's answer to one question. Raises `TimeoutError` if the store cannot be reached."""
-    with observing(url, token, timeout) as (io, observer):
+    with observing(url, timeout) as (io, observer):
 
         async def work() -> tuple[dict[str, MemberRecord], dict[str, bytes], dict[str, str]]:
             await observer.refresh()
             asked = observer.roster.members | {inbox.id: inbox for inbox in inboxes(observer.roster)}
-            return asked, *await observer.each(asked.values(), lambda m: observer.ask(m, topic, body))
+            return asked, *await observer.each(asked.values(), lambda m: observer.ask(m, topic))
 
         found = io.call_blocking(work)
     return Survey(observer.roster, *found, observer.silent)

@@ -14,7 +14,7 @@ import torch
 import xxhash
 
 from resilience import Box
-from resilience._layout import PIECE_BYTES, Piece, tiles
+from resilience._layout import PIECE_BYTES, Piece, tiles, whole
 from resilience._membership import Stamp
 from resilience._transfer import ShardBuffer
 from transport._runtime import DTYPES, Copies, bits, host_view, in_thread, is_lazy, msgpack
@@ -78,9 +78,8 @@ class Readable:
     """The memory that holds one version."""
 
     stock: Callable[[], ShardBuffer]
-    check: Callable[
-        [list[CheckedPart]], None
-    ]  # after a read: raises `Unreadable` unless that was the version
+    check: Callable[[list[CheckedPart]], None]
+    """Called after a read. It raises `Unreadable` unless what was read was that version."""
 
 
 class Hasher:
@@ -132,7 +131,7 @@ def _read(memory: Readable, parts: list[CheckedPart], values: list[int], cancell
 
 def checksum(view: torch.Tensor, dtype: torch.dtype, cast_to: torch.dtype | None) -> int:
     """Of the elements in row-major order, as `dtype` and then as `cast_to`. It stages a few MiB at a time."""
-    state, box = xxhash.xxh3_64(), Box((0,) * view.ndim, tuple(view.shape))
+    state, box = xxhash.xxh3_64(), whole(view.shape)
     for tile in tiles(box, PIECE_BYTES // max(dtype.itemsize, (cast_to or dtype).itemsize)):
         values = part = view[tile.slices(box)]
         if not (part.is_cpu and part.dtype == dtype and part.is_contiguous()) or is_lazy(part):

@@ -3,7 +3,7 @@
 import contextlib
 import operator
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 import anyio
@@ -13,7 +13,7 @@ from resilience import LayoutError
 from resilience._membership.store import check_url
 from transport import Closed
 from transport._link import Settings, check_seconds
-from transport._runtime import IoThread, Undo
+from transport._runtime import IoThread
 
 from .role import Joining
 
@@ -34,7 +34,10 @@ C = TypeVar("C", bound=Core)
 
 
 class Front(Generic[C]):
-    """Written once, as coroutines. With `blocking` set they never suspend, and `drive` runs them without a loop."""
+    """The caller's side of a public object, whose core lives on the I/O thread.
+
+    Its methods are coroutines. With `blocking` set they never suspend, and `drive` runs them without a loop.
+    """
 
     def __init__(self, name: str, make: Callable[[], C]) -> None:
         self.blocking = False
@@ -78,31 +81,25 @@ class Front(Generic[C]):
                     self._io = None
                     io.release()
 
-    @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
-        """For plain `with`."""
+    def __enter__(self) -> None:
+        """Plain `with`, which makes every later call block too."""
         self.blocking = True
         drive(self.enter())
-        try:
-            yield
-        except BaseException as error:
-            drive(self.exit(error))
-            raise
-        drive(self.exit(None))
 
-    async def call(
-        self, work: Callable[[], Awaitable[T]], *, undo: Undo[T] | None = None, shield: bool = False
-    ) -> T:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        drive(self.exit(error))
+
+    async def call(self, work: Callable[[], Awaitable[T]], *, shield: bool = False) -> T:
         if self._io is None:
             raise Closed(f"this {self._name} is closed")
         if self.blocking:
-            return self._io.call_blocking(work, undo=undo, shield=shield)
-        return await self._io.call(work, undo=undo, shield=shield)
+            return self._io.call_blocking(work, shield=shield)
+        return await self._io.call(work, shield=shield)
 
-    async def attend(self, work: Callable[[], Awaitable[T]], *, undo: Undo[T] | None = None) -> T:
+    async def attend(self, work: Callable[[], Awaitable[T]]) -> T:
         """A call during which a backend such as NCCL may launch its kernels."""
         with self.attendance:
-            return await self.call(work, undo=undo)
+            return await self.call(work)
 
     async def read(self, function: Callable[[], T]) -> T:
         """Run a plain function on the I/O thread, where the state does not move."""
@@ -152,10 +149,8 @@ def whole_number(name: str, value: Any, least: int = 0) -> int:
 
 
 def seat(rank: Any, world_size: Any) -> tuple[int, int]:
-    rank, world_size = (
-        whole_number("rank", rank, -(1 << 62)),
-        whole_number("world_size", world_size, -(1 << 62)),
-    )
+    rank = whole_number("rank", rank, -(1 << 62))
+    world_size = whole_number("world_size", world_size, -(1 << 62))
     if not 0 <= rank < world_size:
         raise LayoutError(f"rank={rank} does not exist with world_size={world_size}: ranks count from 0")
     return rank, world_size

@@ -58,7 +58,8 @@ class Role(abc.ABC):
         self.membership.on_change, self.membership.on_return = self.react, self._returned
         self.serving = Serving(self.membership, self.settings, self)
         self.changed = self.membership.changed
-        self._hasher, self._reporter = Hasher(self), Reporter(self)
+        self._reporter = Reporter(self)
+        Hasher(self)  # it registers itself with the membership
         self.trouble: str | None = None  # why the weights cannot be used
         self._wake = math.inf
         self._alarm = Signal()

@@ -103,9 +103,7 @@ class Publisher:
         self._pipeline = Pipeline(rename, lora, fp8, _narrowing(dtype))
         joining = _front.joining(url, backend, token, lease, self._device, address, linger, join_timeout)
         domain, apply_timeout = _front.label("domain", domain), seconds("apply_timeout", apply_timeout)
-        max_snapshots = whole_number(
-            "max_snapshots", max_snapshots, 2
-        )  # the newest complete one, and the next
+        max_snapshots = whole_number("max_snapshots", max_snapshots, 2)  # the complete version, and the next
         if min_rate is not None and not (isinstance(min_rate, int | float) and min_rate > 0):
             raise ValueError(f"min_rate must be a positive number of bytes a second, not {min_rate!r}")
 

@@ -11,9 +11,7 @@ from resilience._transfer import Meter
 from transport import PeerLost
 
 _NO_TERM = -1
-_WATCHED = (
-    32  # of the updates that the caller keeps, so many go on counting late joiners once they are delivered
-)
+_WATCHED = 32  # of the updates that the caller keeps, so many go on counting late joiners after delivery
 
 
 @dataclass(eq=False)

@@ -140,7 +140,7 @@ def _kept(weights: Weights) -> Weights:
 
 
 def _probe(parameter: torch.Tensor) -> torch.Tensor:
-    """The bytes of a few of its local elements."""
+    """The bytes of a few of its local elements, read on the caller's CUDA stream, which a `Sample` is not."""
     flat = getattr(parameter, "_local_tensor", parameter).detach().reshape(-1)
     if type(flat) is not torch.Tensor or flat.is_meta or not flat.untyped_storage().nbytes():
         return torch.empty(0)

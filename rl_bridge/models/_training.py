@@ -23,9 +23,8 @@ def splits(config: "PreTrainedConfig") -> dict[str, Split | None]:
 
     def split(name: str, entry: CatalogueItem) -> Split | None:
         if name.endswith((".q_norm.weight", ".k_norm.weight")):
-            return Split(
-                0, entry.shape[0], heads, heads
-            )  # All heads share it, and each adds to its gradient.
+            # All heads share it, and each adds to its gradient.
+            return Split(0, entry.shape[0], heads, heads)
         if entry.cut is None:
             return None
         dim, ((axis, units, width, _),) = entry.cut

@@ -54,9 +54,8 @@ class _Served(HttpServer):
                 raise
 
     async def resume(self, workers: Sequence[WorkerStatus]) -> None:
-        if not any(
-            worker.asleep for worker in workers
-        ):  # it has no KV cache to run on, and waking resumes it
+        # A sleeping server has no KV cache to run on, and waking resumes it.
+        if not any(worker.asleep for worker in workers):
             await self.call("/resume", {})
 
 

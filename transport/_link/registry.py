@@ -55,6 +55,11 @@ def load(name: str) -> type[Backend]:
     return backend
 
 
+def foreground_only(names: Choice) -> str | None:
+    """The first of these backends that moves bytes only while both ends wait in a call."""
+    return next((name for name in names or () if not load(name).background), None)
+
+
 def ranked(encrypted: bool = False) -> tuple[str, ...]:
     """What `auto` would try from this end, best first."""
     ranks = {}

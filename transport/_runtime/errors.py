@@ -1,3 +1,6 @@
+"""The transport's errors."""
+
+
 class TransportError(Exception):
     """The base of every transport error."""
 

@@ -16,7 +16,7 @@ import signal
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
-from typing import Any, ClassVar, Generic, TypeVar, cast
+from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 import anyio
 import anyio.lowlevel
@@ -73,15 +73,21 @@ class IoThread:
             cls._shared._users += 1
             return cls._shared
 
+    def __enter__(self) -> Self:
+        """For `with IoThread.acquire() as io`."""
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
     @property
     def inherited(self) -> bool:
         """Whether this process is a forked child, which must leave its parent's objects alone."""
         return self._pid != os.getpid()
 
     def check_process(self) -> None:
-        if (
-            IoThread._shared is not self and self.inherited
-        ):  # a fork clears the first, which spares a system call
+        # A fork clears `_shared`, so testing that first spares a system call.
+        if IoThread._shared is not self and self.inherited:
             raise RuntimeError("this object belongs to the process that this one was forked from")
 
     def release(self) -> None:

@@ -110,9 +110,8 @@ class NameClaim(Session):
         try:
             await questions.ask(self, holder, min(self.lease, holder.lease), protocol.STATUS)
         except TransportError as error:
-            return isinstance(
-                error, NobodyListens | ProtocolError | AuthError
-            )  # its port is closed, or reused
+            # These say that its port is closed, or is someone else's by now.
+            return isinstance(error, NobodyListens | ProtocolError | AuthError)
         if self._sure_until:
             raise Dropped(
                 f"{self.me.label} was out of touch for its whole lease, and the one at {holder.address} has "

@@ -18,9 +18,7 @@ from .queues import Origin, Queues
 from .traffic import InboxStatistics, open_inboxes
 
 log = logging.getLogger("rl_bridge")
-_BATCH_SECONDS = (
-    0.01  # for which the news of what has been taken is held, unless an outbox may be short of room
-)
+_BATCH_SECONDS = 0.01  # for which news of what was taken is held, unless an outbox may be short of room
 
 
 @dataclass(frozen=True)

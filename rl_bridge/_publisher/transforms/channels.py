@@ -39,7 +39,7 @@ class PartChannels:
     @contextlib.asynccontextmanager
     async def to(self, member: str) -> AsyncIterator[Sending]:
         peer = self._membership.locate(member)
-        link = await Link.dial(peer.address, Service.PARTS, self._settings, peer.label, sending=True)
+        link = await self._membership.link(peer, Service.PARTS, self._settings, sending=True)
         end = None
         try:
             yield (end := await Sending.open(link, peer.address, self._settings, self._recorder))

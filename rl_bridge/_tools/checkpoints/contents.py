@@ -90,9 +90,8 @@ def published_entries(
         await session.open()
         return await session.entries(settings, dtype, partial)
 
-    io = IoThread.acquire()
-    try:
-        return io.call_blocking(lambda: within(timeout, ask, lambda: session.why_none or session.outage))
-    finally:
-        io.call_blocking(session.aclose, shield=True)
-        io.release()
+    with IoThread.acquire() as io:
+        try:
+            return io.call_blocking(lambda: within(timeout, ask, lambda: session.why_none or session.outage))
+        finally:
+            io.call_blocking(session.aclose, shield=True)

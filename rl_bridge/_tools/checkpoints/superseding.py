@@ -21,9 +21,8 @@ def supersede(folder: Path, entries: Sequence[Entry]) -> list[Path]:
     index, names, kept = folder / INDEX, {entry.name for entry in entries}, []
     old = {path for pattern in _CHECKPOINTS for path in folder.glob(pattern) if _OLD not in path.suffixes}
     old |= {path for path in folder.glob("*.safetensors") if not names.isdisjoint(_tensors(path))}
-    if (
-        index.is_file()
-    ):  # It stays, since it is what keeps a loader from the folder's other safetensors files.
+    # The index stays, since it is what keeps a loader from the folder's other safetensors files.
+    if index.is_file():
         listed = _listed(index)
         old |= {path for path in folder.iterdir() if path.name in listed}
         if listed != {SINGLE}:

@@ -1,15 +1,29 @@
 """How a command refuses."""
 
+import contextlib
 import importlib.util
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
 import typer
 
 
-def fail(message: str) -> NoReturn:
+def fail(message: str, status: int = 1) -> NoReturn:
     typer.echo(f"error: {message}", err=True)
-    raise typer.Exit(1)
+    raise typer.Exit(status)
+
+
+@contextlib.contextmanager
+def one_line_errors(status: int = 1) -> Iterator[None]:
+    from transport import TransportError
+
+    from ..._job import plain
+
+    try:
+        yield
+    except (TransportError, OSError, ValueError, LookupError, ImportError) as error:
+        fail(plain(" ".join(str(error).split())), status)
 
 
 def check_plot(path: Path) -> None:

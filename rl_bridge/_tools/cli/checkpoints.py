@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from .coordinator import one_line_errors
+from ._errors import one_line_errors
 
 _URL = typer.Option("--url", envvar="RL_BRIDGE_URL", help="The job's coordinator or etcd.")
 

@@ -1,26 +1,13 @@
-import contextlib
 import os
 import signal
-from collections.abc import Iterator
 from typing import Annotated
 
 import typer
 
+from ._errors import one_line_errors
+
 URL_HELP = "The job's tcp:// or etcd:// URL. By default, the one that `launched()` would use here."
 Url = Annotated[str | None, typer.Argument(envvar="RL_BRIDGE_URL", help=URL_HELP, show_default=False)]
-
-
-@contextlib.contextmanager
-def one_line_errors(status: int = 1) -> Iterator[None]:
-    from transport import TransportError
-
-    from ..._job import plain
-
-    try:
-        yield
-    except (TransportError, OSError, ValueError, LookupError, ImportError) as error:
-        typer.echo(f"error: {plain(' '.join(str(error).split()))}", err=True)
-        raise typer.Exit(status) from None
 
 
 def coordinator(

@@ -4,6 +4,7 @@ import msgspec
 import typer
 
 from ..procs import ChildError, Supervisor
+from ._errors import fail
 
 if TYPE_CHECKING:
     from ..doctor import Finding, Host
@@ -57,8 +58,7 @@ def doctor(
                         f"{finding.backend:<{max(map(len, names))}}  {finding.status:<11}  {_detail(finding)}"
                     )
         except (ChildError, TimeoutError) as error:
-            typer.echo(f"error: {error}", err=True)
-            raise typer.Exit(1) from None
+            fail(str(error))
     if as_json:
         report = {"bytes": megabytes << 20, "host": host, "backends": findings}
         typer.echo(msgspec.json.format(msgspec.json.encode(report)))

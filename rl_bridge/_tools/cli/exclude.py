@@ -2,7 +2,8 @@ from typing import Annotated
 
 import typer
 
-from .coordinator import Url, one_line_errors
+from ._errors import fail, one_line_errors
+from .coordinator import Url
 
 
 def exclude(
@@ -19,8 +20,7 @@ def exclude(
 ) -> None:
     """Drop a rank, a group or the trainer from a running job. The job token comes from RL_BRIDGE_TOKEN."""
     if trainer == (group is not None):
-        typer.echo("error: pass either --group NAME or --trainer", err=True)
-        raise typer.Exit(2)
+        fail("pass either --group NAME or --trainer", 2)
 
     from ..._job import default_url, plain
     from ...blocking import Job

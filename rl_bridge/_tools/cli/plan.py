@@ -3,6 +3,8 @@ from typing import Annotated
 import msgspec
 import typer
 
+from ._errors import fail
+
 _KEYS = "Any of replicas, pp, dp, fsdp, tp, ep and per_host, like"
 
 
@@ -31,6 +33,5 @@ def plan(
         sides = Parallel.parse(trainer), Parallel.parse(generator)
         made = forecast(load(model, dtype), *sides, rates)
     except PlanError as error:
-        typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(1) from None
+        fail(str(error))
     typer.echo(msgspec.json.format(msgspec.json.encode(made)) if as_json else text.describe(made))

@@ -10,7 +10,8 @@ from typing import Annotated
 import msgspec
 import typer
 
-from .coordinator import Url, one_line_errors
+from ._errors import one_line_errors
+from .coordinator import Url
 
 _INTERVAL = 1.0
 _CLEAR = "\x1b[H\x1b[2J"
@@ -32,7 +33,7 @@ def status(
     from ..inspect import status as looking
     from ..inspect.display import status_lines
 
-    with one_line_errors(), observing(url or default_url(), None, timeout) as (io, observer):
+    with one_line_errors(), observing(url or default_url(), timeout) as (io, observer):
 
         def show(before: str = "") -> None:
             found = io.call_blocking(lambda: looking.status(observer))

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from .coordinator import URL_HELP, one_line_errors
+from ._errors import one_line_errors
+from .coordinator import URL_HELP
 from .status import json_line
 
 

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from .coordinator import Url, one_line_errors
+from ._errors import one_line_errors
+from .coordinator import Url
 from .status import json_line
 
 _STATUS = {"ok": 0, "differs": 1, "unverified": 3}  # 2 is for a bad command line

@@ -8,13 +8,13 @@ import msgspec
 from resilience._membership import TRAINING, Cause, Roster, records, team_name
 from transport import ProtocolError
 
-from ..._job import GroupTraffic, InboxStatistics, Observer, Role, decoded, describe, rollouts
+from ..._job import GroupTraffic, InboxStatistics, Observer, RoleName, decoded, describe, rollouts
 from ..._member import RECENT, STATUS, Departure, MemberReport, lag
 
 
 class GroupStatus(msgspec.Struct):
     group: str | None  # None for the trainer
-    role: Role
+    role: RoleName
     state: Literal["active", "waiting"]
     world_size: int
     epoch: int | None

@@ -23,8 +23,8 @@ _MOST_PARTS, _MOST_ELEMENTS, _MOST_SECONDS = 20_000, 1 << 29, 120.0
 _PAUSE = 0.05
 
 
-def verify(url: str, *, token: str | bytes | None = None, timeout: float = 5.0) -> Result:
-    with observing(url, token, timeout) as (io, observer):
+def verify(url: str, *, timeout: float = 5.0) -> Result:
+    with observing(url, timeout) as (io, observer):
         return io.call_blocking(lambda: _Verifying(observer).run())
 
 
@@ -86,9 +86,8 @@ class _Verifying:
         work: dict[str, tuple[Held, Needs, Pairing]] = {}
 
         def plan() -> None:
-            plans: dict[
-                object, tuple[Needs, Pairing]
-            ] = {}  # shared by the replicas of a rank that are equally far
+            # Replicas of a rank that are equally far share a plan.
+            plans: dict[object, tuple[Needs, Pairing]] = {}
             for i, account in accounts.items():
                 if i not in holdings or not holdings[i].versions:
                     account.reason = holdings[i].why_none if i in holdings else account.reason

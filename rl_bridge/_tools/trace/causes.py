@@ -104,9 +104,8 @@ def _follows(story: Story, finding: Finding, cause: Finding) -> bool:
         return False
     if _same(actor, other):
         return True
-    bound = actor.team == other.team and not story.elastic(
-        actor.team
-    )  # their launcher or collectives end them all
+    # Unless a team is elastic, its launcher or its collectives end all of its ranks together.
+    bound = actor.team == other.team and not story.elastic(actor.team)
     if finding.kind == "error":
         return actor.team == other.team or actor.shares_process(other) or actor.last_work < cause.time
     if finding.kind == cause.kind == "frozen" and delay < actor.lease / 2:

@@ -11,9 +11,8 @@ from . import driver, streams
 _BLOCK = 2 << 20  # smaller allocations share a block, and a handle would export their neighbours too
 _exported: "weakref.WeakValueDictionary[bytes, Allocation]" = weakref.WeakValueDictionary()
 _opening = threading.Lock()
-_in_driver = (
-    threading.Lock()
-)  # a mapping may be dropped at any moment, and must not close while another opens
+# A mapping may be dropped at any moment, and must not close while another opens.
+_in_driver = threading.Lock()
 # By handle and GPU: the mapping, and an event that is set once it has been dropped and closed.
 _mappings: "dict[tuple[bytes, int], tuple[weakref.ref[_Mapping], threading.Event]]" = {}
 

@@ -35,9 +35,7 @@ class Event(msgspec.Struct, omit_defaults=True, gc=False):
     names: tuple[str, ...] = ()
     error: str | None = None  # the name of its class
     detail: str = ""
-    repeats: Count = (
-        0  # further failures or small messages of the same kind, of which the last ended at `end`
-    )
+    repeats: Count = 0  # further failures or small messages of this kind; the last ended at `end`
 
     @property
     def subject(self) -> object:
