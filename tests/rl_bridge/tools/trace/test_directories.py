@@ -156,3 +156,10 @@ def test_failures_in_older_dumps_get_their_fields_from_their_texts():
         (Cause.OTHERS_ERROR, None),
         (Cause.ERROR, "LayoutError"),
     ]
+
+
+def test_the_words_of_a_members_own_error_do_not_move_the_blame(url, tmp_path, monkeypatch):
+    monkeypatch.setenv("RL_BRIDGE_TRACE_DIR", str(tmp_path))
+    with pytest.raises(RuntimeError), blocking.Subscriber(url, {"w": torch.zeros(4)}, group="g", lease=LONG):
+        raise RuntimeError("rank 3: out of memory")
+    assert named(judge(tmp_path, "--json")) == [("g", 0)]
