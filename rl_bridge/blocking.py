@@ -2,46 +2,31 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec
 
 from resilience import RunFinished
 from transport._channel import Blocking
 
 from . import _job, _publisher, _subscriber
 from ._job import Change, InboxStatistics, Item, Member, OutboxStatistics
-from ._member import Statistics, drive
+from ._member import BlockingObject, Statistics, drive
 from ._publisher import Report
 from ._weights import Weights
 
 __all__ = ["Coordinator", "Inbox", "Job", "Outbox", "Publisher", "Staged", "Subscriber", "Update"]
 
 _P = ParamSpec("_P")
-_A = TypeVar(
-    "_A", _job.Coordinator, _job.Inbox, _job.Job, _job.Outbox, _publisher.Publisher, _subscriber.Subscriber
-)
 
 
 def _same_arguments(original: Callable[Concatenate[Any, _P], None]) -> Callable[Concatenate[Any, _P], None]:
     @functools.wraps(original, assigned=("__annotations__",))
     def init(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
-        self._inner = self._wraps(*args, **kwargs)
-        self._inner._front.blocking = True
+        BlockingObject.__init__(self, self._wraps(*args, **kwargs))
 
     return init
 
 
-class _Blocking(Generic[_A]):
-    _inner: _A
-
-    def __enter__(self) -> Self:
-        self._inner._front.__enter__()
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self._inner._front.__exit__(kind, error, trace)
-
-
-class Coordinator(_Blocking[_job.Coordinator]):
+class Coordinator(BlockingObject[_job.Coordinator]):
     """See `rl_bridge.Coordinator`."""
 
     _wraps = _job.Coordinator
@@ -69,7 +54,7 @@ class Update:
         return drive(self._inner.wait(timeout, min_groups=min_groups, apply_timeout=apply_timeout))
 
 
-class Publisher(_Blocking[_publisher.Publisher]):
+class Publisher(BlockingObject[_publisher.Publisher]):
     """See `rl_bridge.Publisher`."""
 
     _wraps = _publisher.Publisher
@@ -119,7 +104,7 @@ class Staged:
         self._inner.discard()
 
 
-class Subscriber(_Blocking[_subscriber.Subscriber]):
+class Subscriber(BlockingObject[_subscriber.Subscriber]):
     """See `rl_bridge.Subscriber`."""
 
     _wraps = _subscriber.Subscriber
@@ -174,7 +159,7 @@ class Subscriber(_Blocking[_subscriber.Subscriber]):
         return self._inner.statistics()
 
 
-class Job(_Blocking[_job.Job]):
+class Job(BlockingObject[_job.Job]):
     """See `rl_bridge.Job`."""
 
     _wraps = _job.Job
@@ -192,7 +177,7 @@ class Job(_Blocking[_job.Job]):
         return iter(lambda: drive(changes.__anext__()), None)
 
 
-class Inbox(_Blocking[_job.Inbox]):
+class Inbox(BlockingObject[_job.Inbox]):
     """See `rl_bridge.Inbox`."""
 
     _wraps = _job.Inbox
@@ -206,7 +191,7 @@ class Inbox(_Blocking[_job.Inbox]):
         return self._inner.statistics()
 
 
-class Outbox(_Blocking[_job.Outbox]):
+class Outbox(BlockingObject[_job.Outbox]):
     """See `rl_bridge.Outbox`."""
 
     _wraps = _job.Outbox

@@ -1,12 +1,11 @@
 """The embedded coordinator, or etcd in its place."""
 
 import errno
-from typing import Self
 
 from resilience._membership.store import SCHEME, StoreServer, check_url, connect, is_etcd
 from transport._link import LEASE, job_token, parse
 
-from .._member import Front
+from .._member import AsyncObject, Front
 
 
 class _Hosting:
@@ -38,7 +37,7 @@ class _Hosting:
         await self._store.aclose()
 
 
-class Coordinator:
+class Coordinator(AsyncObject[_Hosting]):
     """Keeps a job's membership. No weights pass through it, and it may be restarted on the same address.
 
     Given an `etcd://` URL it serves nothing: entering it checks that etcd answers.
@@ -57,10 +56,3 @@ class Coordinator:
     def url(self) -> str:
         """What to give to publishers and subscribers."""
         return (self._front.last or self._front.core).url
-
-    async def __aenter__(self) -> Self:
-        await self._front.enter()
-        return self
-
-    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        await self._front.exit(error)

@@ -29,7 +29,7 @@ from transport import Closed
 from transport._link import LEASE, job_token
 from transport._runtime import within
 
-from .._member import Front, label, seconds, whole_number
+from .._member import AsyncObject, Front, label, seconds, whole_number
 from .observer import unreachable
 from .text import plain
 
@@ -262,20 +262,13 @@ class Changes:
         raise StopAsyncIteration
 
 
-class Job:
+class Job(AsyncObject[_Watching]):
     """Looks at a job without joining it."""
 
     def __init__(self, url: str, *, token: str | bytes | None = None, timeout: float | None = 10.0) -> None:
         check_url(url)
         secret, timeout = job_token(token), seconds("timeout", timeout)
         self._front = Front("job", lambda: _Watching(url, secret, timeout))
-
-    async def __aenter__(self) -> Self:
-        await self._front.enter()
-        return self
-
-    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        await self._front.exit(error)
 
     async def members(self) -> list[Member]:
         """The trainer's ranks, then each training replica's, and then each group's."""

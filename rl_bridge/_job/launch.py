@@ -11,6 +11,7 @@ from typing import TypedDict
 from resilience._membership.store import SCHEME, check_url, is_etcd
 from transport._link import job_token, join, parse
 
+from .._member import BlockingObject
 from .coordinator import Coordinator
 
 _PORT = 29600
@@ -50,7 +51,7 @@ def launched(
             name, port = parse(url.removeprefix(SCHEME))
             anywhere, loops_back = _wildcard(name) if job_token(token) else (None, False)
             if host and rank == 0:
-                stack.enter_context(Coordinator(join(anywhere or name, port), token=token)._front)
+                stack.enter_context(BlockingObject(Coordinator(join(anywhere or name, port), token=token)))
             if anywhere and loops_back and not os.environ.get("RL_BRIDGE_ADDRESS"):
                 address = join(anywhere, 0)
         yield LaunchPlace(url=url, rank=rank, world_size=world_size, token=token, address=address)

@@ -15,7 +15,7 @@ from .checksums import (
     checksum,
 )
 from .counters import Counters, OperationStatistics, PeerStatistics, Statistics, lag, statistics
-from .front import Front, drive, label, seconds, whole_number
+from .front import AsyncObject, BlockingObject, Front, drive, label, seconds, whole_number
 from .reporting import RECENT, STATUS, Departure, MemberReport
 from .role import Joining, Role, entered, passed_on
 from .sample import Elements, Sample, changed
@@ -27,6 +27,8 @@ __all__ = [
     "MOVED_ON",
     "RECENT",
     "STATUS",
+    "AsyncObject",
+    "BlockingObject",
     "CheckedPart",
     "Checksums",
     "Counters",

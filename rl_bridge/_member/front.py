@@ -4,7 +4,7 @@ import contextlib
 import operator
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import anyio
 import torch
@@ -81,14 +81,6 @@ class Front(Generic[C]):
                     self._io = None
                     io.release()
 
-    def __enter__(self) -> None:
-        """Plain `with`, which makes every later call block too."""
-        self.blocking = True
-        drive(self.enter())
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        drive(self.exit(error))
-
     async def call(self, work: Callable[[], Awaitable[T]], *, shield: bool = False) -> T:
         if self._io is None:
             raise Closed(f"this {self._name} is closed")
@@ -127,6 +119,37 @@ class Front(Generic[C]):
 
     def shield(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext() if self.blocking else anyio.CancelScope(shield=True)
+
+
+class AsyncObject(Generic[C]):
+    """The base of the public classes that are entered with `async with`."""
+
+    _front: Front[C]
+
+    async def __aenter__(self) -> Self:
+        await self._front.enter()
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        await self._front.exit(error)
+
+
+A = TypeVar("A", bound=AsyncObject[Any])
+
+
+class BlockingObject(Generic[A]):
+    """One of those for plain `with`. All of its calls block from then on."""
+
+    def __init__(self, inner: A) -> None:
+        self._inner = inner
+        inner._front.blocking = True
+
+    def __enter__(self) -> Self:
+        drive(self._inner.__aenter__())
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        drive(self._inner.__aexit__(kind, error, trace))
 
 
 def drive(coroutine: Coroutine[Any, Any, T]) -> T:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Literal
 
 import torch
 
@@ -14,7 +14,7 @@ from resilience._transfer import Frozen, Live, Narrowing, ShardBuffer
 from transport._link import LEASE
 from transport._runtime import in_thread, within
 
-from .._member import Front, Statistics, seconds, statistics, whole_number
+from .._member import AsyncObject, Front, Statistics, seconds, statistics, whole_number
 from .._member import front as _front
 from .._weights import Weights
 from .publishing import Policy
@@ -70,7 +70,7 @@ class Update:
             return await self._front.attend(lambda: within(timeout, wait, late))
 
 
-class Publisher:
+class Publisher(AsyncObject[ExchangingPublisher]):
     """One trainer rank. docs/api.md describes the arguments."""
 
     def __init__(
@@ -131,10 +131,6 @@ class Publisher:
     @property
     def world_size(self) -> int:
         return self._world_size
-
-    async def __aenter__(self) -> Self:
-        await self._front.enter()
-        return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._snapshotter.close()

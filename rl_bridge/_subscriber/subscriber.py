@@ -3,7 +3,7 @@
 import inspect
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,7 +15,7 @@ from transport._link import LEASE, Settings
 from transport._runtime import fault_point, within
 from transport._runtime.recorder import DONE
 
-from .._member import Front, Statistics, seconds, statistics, whole_number
+from .._member import AsyncObject, Front, Statistics, seconds, statistics, whole_number
 from .._member import front as _front
 from .._weights import Rename, Weights, renamer, repeatable, resolve
 from .elastic import GroupView
@@ -27,7 +27,7 @@ from .subscribing import Subscribing
 S = TypeVar("S")
 
 
-class Subscriber:
+class Subscriber(AsyncObject[Subscribing]):
     """One generator rank. docs/api.md describes the arguments."""
 
     def __init__(
@@ -131,13 +131,6 @@ class Subscriber:
     @property
     def _target(self) -> Target | None:
         return self._destination.target
-
-    async def __aenter__(self) -> Self:
-        await self._front.enter()
-        return self
-
-    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        await self._front.exit(error)
 
     async def __aiter__(self) -> AsyncIterator[int]:
         """Sync again and again, until the trainer has called `finish()`."""

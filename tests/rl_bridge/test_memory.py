@@ -72,3 +72,12 @@ def test_a_dropped_subscriber_frees_its_weights_for_the_one_that_joins_again(url
     with Publisher(url) as publisher, Job(url) as job:
         publisher.publish(full(1), version=1)
         until(serve())
+
+
+def test_a_closed_publisher_lets_go_of_weights_that_it_served_in_place(url):
+    weights = full(1)
+    gone = watch(next(iter(weights.values())))
+    with Publisher(url, snapshot=False) as publisher:
+        publisher.publish(weights, version=1)
+    del weights
+    assert gone()

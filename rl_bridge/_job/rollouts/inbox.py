@@ -3,13 +3,12 @@
 import os
 import time
 from collections.abc import Sequence
-from typing import Self
 
 from resilience._membership.store import check_url
 from transport._channel import Awaiting, Blocking, Caller, deadline_of
 from transport._link import LEASE, Settings, check_timeout, parse
 
-from ..._member import Front, seconds, whole_number
+from ..._member import AsyncObject, Front, seconds, whole_number
 from .collecting import Collecting, InboxOptions
 from .protocol import required_label
 from .queues import Item
@@ -18,7 +17,7 @@ from .traffic import InboxStatistics
 _LEAST_BYTES = 32 << 10  # what the smallest item counts as
 
 
-class Inbox:
+class Inbox(AsyncObject[Collecting]):
     """Receives the items that the job's outboxes send to this name: whole, once, and in each outbox's order.
 
     Each outbox may have `max_bytes` waiting here, and then its `put` waits.
@@ -49,13 +48,6 @@ class Inbox:
         )
         self._front = Front("inbox", lambda: Collecting(options))
         self._caller: Caller = Awaiting()
-
-    async def __aenter__(self) -> Self:
-        await self._front.enter()
-        return self
-
-    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        await self._front.exit(error)
 
     async def get(self, min_version: int | None = None, *, timeout: float | None = None) -> Item:
         """The next item, from each outbox in turn. Older ones than `min_version` are dropped and counted.

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 
@@ -11,13 +11,13 @@ from transport._channel import Awaiting, Blocking, Bundle, Caller, Form, deadlin
 from transport._link import LEASE, Settings, check_seconds, check_timeout
 from transport._runtime import within
 
-from ..._member import Front, seconds, whole_number
+from ..._member import AsyncObject, Front, seconds, whole_number
 from .delivering import Delivering, OutboxOptions, Parcel
 from .protocol import required_label
 from .traffic import OutboxStatistics
 
 
-class Outbox:
+class Outbox(AsyncObject[Delivering]):
     """Sends items to the job's inbox of this name. Leaving the block cleanly flushes, for up to `linger` seconds.
 
     It finds the inbox by itself, also after a cut or a restart, and sends again whatever had not been taken.
@@ -46,13 +46,6 @@ class Outbox:
         )
         self._front = Front("outbox", lambda: Delivering(options))
         self._caller: Caller = Awaiting()
-
-    async def __aenter__(self) -> Self:
-        await self._front.enter()
-        return self
-
-    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        await self._front.exit(error)
 
     async def put(
         self,
