@@ -33,7 +33,7 @@ from .witness import Witness, owner
 
 log = logging.getLogger("resilience")
 _RENEWALS = 5  # in each lease
-_RETURN = 1.0  # seconds that a rank may take to join again once its stall is over
+_RETURN = 2.0  # seconds that a rank gets to join again after a stall, however short the lease
 
 
 def new_id() -> str:
@@ -131,7 +131,7 @@ class Membership(Session):
             and formation.lacks_only_silent(self.roster, view)
         ):
             self._waited_in = view.id
-            with anyio.move_on_after(_RETURN):
+            with anyio.move_on_after(max(self.lease, _RETURN)):
                 await self.changed.until(lambda: not self.view or self.view.active)
 
     async def leave(self, reason: Reason = LEFT) -> None:

@@ -13,7 +13,7 @@ import anyio.lowlevel
 
 from resilience._agreement import Counter, Failure, Fault, Published, Retention, Tally, replaces
 from resilience._layout import ShardLayout
-from resilience._membership import TRAINER, Cause, MemberRecord, Stamp, Team, View, transactions
+from resilience._membership import TRAINER, MemberRecord, Stamp, Team, View, transactions
 from resilience._membership.store import Txn
 from resilience._transfer import CHANGED, DeltaPolicy, Frozen, Lendable, Live, Read, ShardBuffer
 from transport._runtime import Lock, Tasks, in_thread, within
@@ -26,7 +26,6 @@ from .snapshots import Snapshot, Snapshots
 from .tracking import Ticket, Tracking
 
 log = logging.getLogger("rl_bridge")
-_LEAST_RETURN = 2.0  # seconds that a rank gets to rejoin, however short the lease
 _NEWS = 0.25  # seconds in which a leaving rank expects to hear that all have published its last version
 
 
@@ -60,7 +59,6 @@ class Publishing(Role):
         self._closing = self._finished = self._stopped = False
         self._filling: list[int] = []  # the buffer that is being reused, which readers should keep mapped
         self._turn = Lock()
-        self._awaited_in = ""  # the view in which `publish` has waited for a stalled rank
 
     async def publish(
         self,
@@ -71,8 +69,10 @@ class Publishing(Role):
     ) -> Ticket:
         """`take` fills a snapshot, in the memory that it is given if that fits. A timeout discards no full one."""
 
-        async def fill() -> tuple[View | None, Snapshot]:
+        async def fill() -> tuple[View | None, Snapshot | None]:
             earlier = await self._admit(version, turn)
+            if self._reused(version):
+                return None, None
             # The weights belong to the run as it is now, whatever happens during the copy.
             seat, tally = self._view, self._team.order
             announced = (
@@ -93,8 +93,7 @@ class Publishing(Role):
             seat, snapshot = await within(timeout, fill, late)
             await anyio.lowlevel.checkpoint_if_cancelled()
             ticket = self.tracking.begin(version)
-            if seat and not seat.active and seat.spoiled:
-                # Its number may be one that the broken run has used, so nothing may take it for that version.
+            if snapshot is None:
                 ticket.abandon()
                 return ticket
             snapshot.holding.sent = ticket.sent
@@ -127,10 +126,10 @@ class Publishing(Role):
                     lambda: membership.error or (membership.store and not membership.roster.settling)
                 )
             await membership.catch_up()
-        await self._await_stalled()
         earlier, which = None, (self.retention.term, version)
         if self.retention.broken:
-            log.warning("version %d cannot become complete: %s", version, self.tracking.why_broken())
+            # It is kept all the same: the run goes on if the ranks that are missing have only stalled.
+            log.warning("version %d cannot become complete now: %s", version, self.tracking.why_broken())
         elif self._interrupted(version):
             earlier = next((s for s in self.snapshots.all if (s.term, s.version) == which), None)
         elif self.retention.stale(version):
@@ -138,19 +137,15 @@ class Publishing(Role):
         for old in [s for s in self.snapshots.all if isinstance(s.holding, Live)]:
             self.snapshots.all.remove(old)  # its bytes are the weights that have just changed
             old.let_go()
-        await self.changed.until(lambda: self.snapshots.has_room(self._needed) or membership.error)
+        await self.changed.until(
+            lambda: self._reused(version) or self.snapshots.has_room(self._needed) or membership.error
+        )
         membership.check()
         return earlier
 
-    async def _await_stalled(self) -> None:
-        """Ranks train in lockstep, so one that has just woken publishes at the same time, and is about to rejoin."""
-        membership, view = self.membership, self._view
-        if not (view and self.retention.broken) or view.id == self._awaited_in:
-            return
-        self._awaited_in, roster = view.id, membership.roster
-        if any(m.team == TRAINER and m.cause == Cause.SILENT for m in roster.departed.values()):
-            with anyio.move_on_after(max(membership.lease, _LEAST_RETURN)):
-                await self.changed.until(lambda: membership.error or not self.retention.broken)
+    def _reused(self, version: int) -> bool:
+        """Whether the broken run has used this number, so that nothing may take new weights for that version."""
+        return self.retention.broken and self.retention.stale(version)
 
     def _interrupted(self, version: int) -> bool:
         """Whether a rank has stalled and returned since this version, so that callers were told to repeat it."""

@@ -122,15 +122,32 @@ def test_a_version_that_a_stall_has_cut_off_can_be_published_again(url, spawn):
             wake(other)
             with Job(url) as job:
                 until(lambda: [member.state for member in job.members()] == ["active"] * 3)
-            if not retries_meanwhile:  # then the first attempt may be on its way to a generator
-                with pytest.raises(ValueError, match="other weights"):
-                    publisher.publish(part(7), version)
+            with pytest.raises(
+                ValueError, match="other weights"
+            ):  # the first may be on its way to a generator
+                publisher.publish(part(7), version)
             update = publisher.publish(part(version), version)
             other[0].send(version)
             assert (subscriber.sync(timeout=30), w.tolist()) == (version, [version] * 4)
             assert update.wait(30).delivered == other[0].recv() == ["g"]
         with pytest.raises(ValueError, match="must rise"):
             publisher.publish(part(2), 2)
+
+
+def test_what_was_published_during_a_stall_counts_once_the_rank_is_back(url, spawn):
+    other, w = started([spawn(trainer, url, 1, 2)]), torch.zeros(4)
+    with (
+        Publisher(url, world_size=2, linger=0, lease=LEASE) as publisher,
+        Subscriber(url, {"w": w}, group="g") as subscriber,
+    ):
+        stall(url, other)
+        update = publisher.publish({"w": Shard(torch.ones(2), (4,), (0,))}, 1)
+        with pytest.raises(PeerLost, match="silent"):
+            update.wait(30)
+        wake(other)
+        other[0].send(1)
+        assert (subscriber.sync(timeout=10), w.tolist()) == (1, [1] * 4)
+        assert update.wait(30).delivered == other[0].recv() == ["g"]
 
 
 @pytest.mark.parametrize(("size", "stalled"), [(1, [0]), (2, [0]), (2, [0, 1])])
