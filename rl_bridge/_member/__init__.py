@@ -18,7 +18,7 @@ from .counters import Counters, OperationStatistics, PeerStatistics, Statistics,
 from .front import AsyncObject, BlockingObject, Front, drive, label, seconds, whole_number
 from .reporting import RECENT, STATUS, Departure, MemberReport
 from .role import Joining, Role, entered, passed_on
-from .sample import Elements, Sample, changed
+from .sample import Elements, Sample, changed, mapped
 
 __all__ = [
     "CHECKSUMS",
@@ -54,6 +54,7 @@ __all__ = [
     "front",
     "label",
     "lag",
+    "mapped",
     "passed_on",
     "seconds",
     "statistics",

@@ -2,9 +2,10 @@
 
 import functools
 import math
+import os
 import types
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -52,6 +53,15 @@ def changed(before: Elements, now: Elements) -> float:
     """The share of a sample's elements that differ between two readings."""
     differing = sum(int(np.count_nonzero(old != new)) for old, new in zip(before, now, strict=True))
     return differing and differing / sum(map(len, now))
+
+
+def mapped(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether they are known to be readable. The kernel reports a host address that is not, and a GPU faults."""
+    with open(os.memfd_create("probe"), "wb", buffering=0) as probe:
+        try:
+            return all(t.is_cpu and probe.write(host_view(t.data_ptr(), 1)) for t in tensors if t.numel())
+        except OSError:
+            return False
 
 
 def _readers(tensors: Sequence[torch.Tensor]) -> list[_Reader]:

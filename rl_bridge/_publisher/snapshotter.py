@@ -41,7 +41,8 @@ class Snapshotter:
             prepared = Prepared(same.layout, same, None)
         else:
             prepared = self._pipeline.prepare(weights)
-            self._recall = Recall(seen, prepared.copied) if seen and not prepared.computation else None
+            plain = not (prepared.computation or prepared.layout.notes.adapter)  # a scaling is in no tensor
+            self._recall = Recall(seen, prepared.copied) if seen and plain else None
         layout, copied, computation = prepared
         if computation and not self._snapshot:
             raise ValueError(

@@ -14,7 +14,7 @@ from resilience._transfer import Fetched, Fetcher, FetchRequest, Landing, Live, 
 from transport import PeerLost
 from transport._runtime import fault_point, in_thread
 
-from .._member import Elements, Sample, changed
+from .._member import Elements, Sample, changed, mapped
 from .state import COPYING, TRANSITIONS, WITH_VERSION, ApplyEvent, ApplyState
 
 _LOOK_EVERY = 0.05  # seconds, or longer if that would take more than 1% of the time
@@ -24,13 +24,13 @@ _DISCARDED = 2 / 3  # of a sample's elements
 class Applying:
     """A generator rank's weights, the version in them, and the apply that is under way."""
 
-    def __init__(self, *, lends: bool) -> None:
+    def __init__(self, *, lends: bool, may_unmap: bool) -> None:
         self.state = ApplyState.EMPTY
         self.target: Target | None = None  # the last one that was written whole
         self.written: Offer | None = None  # what it was written with
         self.manifest: ShardLayout | None = None  # of that version
         self.live: Live | None = None
-        self._lends = lends
+        self._lends, self.may_unmap = lends, may_unmap
         self._sample: tuple[ShardBuffer, Sample] | None = None
         self._sampled: Elements | None = None  # at the end of the last apply
         self._next_look = 0.0
@@ -106,16 +106,17 @@ class Applying:
 
     def take_sample(self, target: Target) -> None:
         """Remember what the weights look like now. Runs on a worker."""
-        self._sampled = self._read(target.stock)
+        self._sampled = self._read(target.stock) if self._readable(target) else None
 
     def intact(self, target: Target) -> bool:
-        """Whether they still look so. Runs on a worker."""
-        return self._changed(target) == 0
+        """Whether they still look so, or cannot be looked at. Runs on a worker."""
+        return not self._readable(target) or self._changed(target) == 0
 
     async def look_discarded(self) -> bool:
         """For `poll`, which is called for every token, and so lets a changed buffer or two pass."""
         if (
-            self.state is not ApplyState.HELD
+            self.may_unmap  # even while it looks
+            or self.state is not ApplyState.HELD
             or not (target := self.target)
             or time.monotonic() < self._next_look
         ):
@@ -135,6 +136,9 @@ class Applying:
     def close(self) -> None:
         """Let go of the caller's weights."""
         self.live = self.target = self._sample = None
+
+    def _readable(self, target: Target) -> bool:
+        return not self.may_unmap or mapped(target.stock.flat())
 
     def _changed(self, target: Target) -> float | None:
         before, now = self._sampled, self._read(target.stock)

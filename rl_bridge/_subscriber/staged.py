@@ -13,7 +13,7 @@ from resilience._transfer import Shards, Target, glance
 from transport._runtime import Ready, in_thread
 
 from .._member import Front
-from .._weights import Renamer, check_adapter, resolve
+from .._weights import Renamer, check_adapter, has_peft_model, resolve
 from .rounds import Round
 from .subscribing import Subscribing
 
@@ -31,10 +31,13 @@ class Destination:
         self.front, self.rename, self.on_apply = front, rename, on_apply
         self.target = target  # the weights as they were given, or as they were last applied
         self.in_hook: int | None = None  # the thread or task that runs on_apply
+        self._adapted: bool | None = None  # whether the weights are a PEFT model, once that is known
 
     def preparation(self, target: Target, manifest: ShardLayout | None) -> Callable[[], None]:
         """Look up the weights as they are now. The result runs on a worker, before they are touched."""
-        if manifest and manifest.notes.adapter:
+        if self._adapted is None:
+            self._adapted = has_peft_model(target.weights)
+        if manifest and (manifest.notes.adapter or self._adapted):
             check_adapter(target.weights, self.rename, target.layout, manifest)
         if (seen := glance(target.weights)) and seen.signature == target.seen and not target.moved():
             return Ready(target.stock.one_for_each_device).wait
@@ -119,7 +122,8 @@ class Staged:
         target, applying = self._target, self._core.applying
         if target is None or applying.stamp != self._offer.stamp:
             return False
-        prepare = self._destination.preparation(target, applying.manifest)
+        manifest = None if applying.may_unmap else applying.manifest  # with one, an adapter's base is read
+        prepare = self._destination.preparation(target, manifest)
 
         def intact() -> bool:
             prepare()

@@ -48,7 +48,7 @@ class Subscribing(Role):
         self._serve, self._rename = serve, shape.rename
         self.keeper: Keeper | None = None
         self.fetcher = Fetcher(membership, self.settings, serve=serve)
-        self.applying = Applying(lends=serve or me.min_world_size is not None)
+        self.applying = Applying(lends=serve or me.min_world_size is not None, may_unmap=not serve)
         self._shaping = Shaping(membership, shape)
         self.rounds = Rounds(
             membership, self.fetcher, self._shaping, self.applying, self._fetched, staging=staging
@@ -149,8 +149,7 @@ class Subscribing(Role):
 
     async def poll(self) -> Offer | None:
         await self.membership.confirm()
-        # Without `serve`, the weights may be unmapped.
-        if self._serve and self._follower.has(self.applying.stamp) and await self.applying.look_discarded():
+        if self._follower.has(self.applying.stamp) and await self.applying.look_discarded():
             log.warning("the weights have been overwritten outside on_apply, so they are fetched again")
             self.applying.note(ApplyEvent.INVALIDATE)
             self.invalidated()

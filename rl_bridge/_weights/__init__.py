@@ -1,18 +1,19 @@
 """Turns whatever the user calls weights into shards by checkpoint name."""
 
-from .adapter_meaning import adapter_notes, check_adapter
+from .adapter_meaning import check_adapter, has_peft_model
 from .conversions import Conversion, of_experts, of_model
 from .destinations import fp8_destinations
 from .fp8 import Which, chooser
 from .lora import Factor, Lora
 from .rename import Rename, Renamer, renamer
 from .resolving import Weights, repeatable, resolve, shards_of
-from .trainer import Trained, trained
+from .trainer import Float32Shards, Trained, trained
 from .views import Slice, Views
 
 __all__ = [
     "Conversion",
     "Factor",
+    "Float32Shards",
     "Lora",
     "Rename",
     "Renamer",
@@ -21,11 +22,11 @@ __all__ = [
     "Views",
     "Weights",
     "Which",
-    "adapter_notes",
     "check_adapter",
     "chooser",
     "fp8",
     "fp8_destinations",
+    "has_peft_model",
     "of_experts",
     "of_model",
     "renamer",

@@ -5,37 +5,56 @@ import functools
 import math
 import random
 import re
+import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch import nn
 
 from resilience import Box, LayoutError
 from resilience._layout import Notes, Probe, Shard, ShardLayout
 from transport._runtime import DTYPE_NAMES, DTYPES, bits
 
 from . import peft
-from .names import Walk
+from .conversions import Named
+from .names import Walk, of_module
+from .owners import live_models, memory
 from .rename import Renamer
-from .resolving import Weights, parts, shards_of
+from .resolving import Weights, parts, prefixed, shards_of
 
 _ELEMENTS, _FEWEST, _MOST = 1 << 14, 4, 32  # of the base that are compared: in all, and of each tensor
-_FACTOR = re.compile(r"\.lora_(embedding_)?[AB](\.weight)?$")
+_FACTOR = re.compile(r"\.lora_(embedding_)?[AB](\.[^.]+)?(\.weight)?$")  # with or without the adapter's name
+_MODELS = ("peft.peft_model", "PeftModel"), ("transformers.modeling_utils", "PreTrainedModel")
+_KEPT = 8
+_owners: "dict[frozenset[object], list[weakref.ref[nn.Module]]]" = {}  # by the memory of a mapping's factors
 
 
-def adapter_notes(weights: Weights, rename: Renamer | None) -> Notes:
-    settings, base = _described(weights, rename)
+def adapter_notes(given: Iterable[Walk | Named], rename: Renamer | None) -> Notes:
+    settings, base = _described(given, rename)
     return Notes(adapter=tuple(settings.items()), base=_probes(base))
+
+
+def has_peft_model(weights: Weights) -> bool:
+    return any(isinstance(part, Walk) and part.peft for part in parts(weights))
 
 
 def check_adapter(
     weights: Weights, rename: Renamer | None, wanted: ShardLayout, manifest: ShardLayout
 ) -> None:
     """Raise if the published adapter would compute something else in this PEFT model."""
-    settings, base = _described(weights, rename)
+    settings, base = _described(given := parts(weights), rename)
     if not settings:
         return
+    unknown = (settings.keys() & manifest.entries.keys()) - dict(manifest.notes.adapter).keys()
+    if unknown and any(isinstance(part, Walk) and part.peft for part in given):
+        raise LayoutError(
+            f"the adapter's {min(unknown)!r} is published without its scaling and its base, so it may mean "
+            'something else here: publish the PEFT model with lora="adapter", or take the tensors unchecked '
+            "by passing peft.get_peft_model_state_dict(model) as the weights here",
+            min(unknown),
+        )
     for name, theirs in manifest.notes.adapter:
         if settings.get(name, theirs) != theirs:
             raise LayoutError(
@@ -60,38 +79,72 @@ def check_adapter(
             )
 
 
-def _described(weights: Weights, rename: Renamer | None) -> tuple[dict[str, str], dict[str, Any]]:
+def _described(
+    given: Iterable[Walk | Named], rename: Renamer | None
+) -> tuple[dict[str, str], dict[str, Any]]:
     """Each layer's settings by the names of its factors, and the base's frozen parameters, all as published."""
     settings, base = dict[str, Any](), dict[str, Any]()
-    for walk in parts(weights):
-        if isinstance(walk, Walk) and walk.peft:
-            for found, into in (_settings(walk), settings), (_frozen(walk), base):
-                for name, value in found:
-                    if final := rename(walk.prefix + name) if rename else walk.prefix + name:
-                        into[final] = value
+    for part in given:
+        for own, frozen in _of_model(part) if isinstance(part, Walk) else _of_mapping(part):
+            for found, into in (own, settings), (frozen, base):
+                into.update((final, v) for name, v in found if (final := rename(name) if rename else name))
     return settings, base
 
 
-def _settings(walk: Walk) -> Iterator[tuple[str, str]]:
+def _of_model(walk: Walk) -> Iterator[tuple[Named, Named]]:
+    if walk.peft:
+        known = {id(tensor): setting for tensor, setting in _settings(walk)}
+        own = [(name, known[id(t)]) for name, t in peft.adapter(walk)[0] if id(t) in known]
+        yield prefixed(walk.prefix, own), prefixed(walk.prefix, list(_frozen(walk)))
+
+
+def _of_mapping(named: Named) -> Iterator[tuple[Named, Named]]:
+    """Factors that are a live model's own memory mean what that model makes of them."""
+    factors = {memory(value): name for name, value in named if "lora_" in name and memory(value)}
+    for model in _owners_of(frozenset(factors)) if factors else ():
+        walk, travelling = of_module(model), {memory(value) for _, value in named}
+        own = [(factors[memory(t)], setting) for t, setting in _settings(walk) if memory(t) in factors]
+        frozen = []
+        with contextlib.suppress(
+            LayoutError
+        ):  # it has several active adapters, or one is merged into its base
+            frozen = [(name, t) for name, t in _frozen(walk) if memory(t) not in travelling]
+        prefix, saved, _ = own[0][0].partition(peft.SAVED) if own else ("", "", "")
+        yield own, prefixed(prefix if saved else "", frozen)
+
+
+def _owners_of(factors: frozenset[object]) -> list[nn.Module]:
+    """The outermost models that have some of this memory."""
+    owners = [model for reference in _owners.get(factors, ()) if (model := reference()) is not None]
+    if factors in _owners and len(owners) == len(_owners[factors]):
+        return owners
+    owners, inner = [], set[nn.Module]()
+    for model in sorted(live_models(*_MODELS), key=lambda model: -len(list(model.modules()))):
+        if model not in inner and any(memory(tensor) in factors for tensor in model.parameters()):
+            owners.append(model)
+            inner.update(model.modules())
+    if len(_owners) >= _KEPT:
+        _owners.clear()
+    _owners[factors] = [weakref.ref(model) for model in owners]
+    return owners
+
+
+def _settings(walk: Walk) -> Iterator[tuple[Any, str]]:
+    """Each factor of each adapter, and how its layer applies it."""
     layers = dict(peft.lora_layers(walk))
-    for name, _ in peft.adapter(walk)[0]:
-        if factor := _FACTOR.search(name):
-            prefix = name[: factor.start() + 1]
-            layer = layers[prefix if prefix in layers else prefix.removeprefix(peft.SAVED)]
-            active = layer.active_adapters[0]
-            variant = layer.lora_variant.get(active)
+    for name, tensor in walk.tensors:
+        if (factor := _FACTOR.search(name)) and (layer := layers.get(name[: factor.start() + 1])) is not None:
+            adapter = factor[2][1:]
+            variant = layer.lora_variant.get(adapter)
             yield (
-                name,
-                f"scaling {layer.scaling[active]:.9g}" + (f" and {type(variant).__name__}" * bool(variant)),
+                tensor,
+                f"scaling {layer.scaling[adapter]:.9g}" + f" and {type(variant).__name__}" * bool(variant),
             )
 
 
 def _frozen(walk: Walk) -> Iterator[tuple[str, Any]]:
-    through, adapter, buffers = (
-        peft.passages(walk),
-        {id(t) for _, t in peft.adapter(walk)[0]},
-        set(walk.buffers),
-    )
+    through, buffers = peft.passages(walk), set(walk.buffers)
+    adapter = {id(tensor) for _, tensor in peft.adapter(walk)[0]}
     for name, tensor in walk.tensors:
         bare = peft.base_name(name, through)
         if bare and id(tensor) not in adapter and name not in buffers and not name.startswith("v_head."):

@@ -4,7 +4,6 @@ A state dict does not say where it came from, so it is compared with the models 
 """
 
 import functools
-import gc
 import sys
 import weakref
 from collections.abc import Iterator
@@ -18,6 +17,12 @@ from resilience import LayoutError
 from . import conversions
 from .conversions import Conversion, Named, full_shape
 from .names import of_module
+from .owners import live_models, memory
+
+_MODELS = (
+    ("transformers.modeling_utils", "PreTrainedModel"),
+    ("torch.distributed.fsdp", "FullyShardedDataParallel"),  # The model inside it has lost its parameters.
+)
 
 
 class _Match(NamedTuple):
@@ -55,17 +60,17 @@ def _matches(named: Named) -> tuple[_Match, ...]:
     tensors = {name: value for name, value in named if isinstance(value, torch.Tensor)}
     if not any(name.count(".") > 2 for name in tensors) or any(t.is_nested for t in tensors.values()):
         return ()
-    search, memory = _search(tuple(tensors)), [_memory(tensor) for tensor in tensors.values()]
+    search, places = _search(tuple(tensors)), [memory(tensor) for tensor in tensors.values()]
     alive = [model for reference in search.models or () if (model := reference()) is not None]
     if search.models is not None and (
-        not search.models or (memory == search.memory and len(alive) == len(search.models))
+        not search.models or (places == search.memory and len(alive) == len(search.models))
     ):
         return search.last
     found = _found(alive, tensors)
     moved = any(match.aliased for match in search.last) and not any(match.aliased for _, match in found)
     if search.models is None or len(alive) < len(search.models) or moved:
-        found = _found(_models(), tensors)
-    search.models, search.memory = [weakref.ref(model) for model, _ in found], memory
+        found = _found(live_models(*_MODELS), tensors)
+    search.models, search.memory = [weakref.ref(model) for model, _ in found], places
     if not found:  # The names must not change because the model has been freed.
         search.last = tuple(match for match in search.last if _only_in_module(match))
         return search.last
@@ -95,8 +100,8 @@ def _match(model: Any, tensors: dict[str, torch.Tensor]) -> _Match | None:
     try:
         walk = of_module(model)
         own = {} if walk.peft else dict(walk.tensors)
-        by_memory = {memory: name for name, tensor in tensors.items() if (memory := _memory(tensor))}
-        pairs = ((name, by_memory.get(_memory(tensor), "")) for name, tensor in own.items())
+        by_memory = {place: name for name, tensor in tensors.items() if (place := memory(tensor))}
+        pairs = ((name, by_memory.get(memory(tensor), "")) for name, tensor in own.items())
         prefix = next((outer.removesuffix(name) for name, outer in pairs if outer.endswith(name)), None)
         alike = all(name in own and full_shape(own[name]) == full_shape(t) for name, t in tensors.items())
         if prefix is None and not alike:
@@ -107,25 +112,6 @@ def _match(model: Any, tensors: dict[str, torch.Tensor]) -> _Match | None:
     if prefix is not None:
         names = [name for name in own if prefix + name in tensors]
         changed = (name for name in names if name in conversion.renamed or name in conversion.views)
-        if all(_memory(own[name]) == _memory(tensors[prefix + name]) for name in changed):
+        if all(memory(own[name]) == memory(tensors[prefix + name]) for name in changed):
             return _Match(True, prefix, frozenset(prefix + name for name in names), conversion)
     return _Match(False, "", frozenset(tensors), conversion) if alike else None
-
-
-def _memory(tensor: Any) -> tuple[int, ...]:
-    local = getattr(tensor, "_local_tensor", tensor)
-    if type(local) not in (torch.Tensor, torch.nn.Parameter) or local.layout is not torch.strided:
-        return ()
-    return (local.data_ptr(), *local.shape, *local.stride()) if local.data_ptr() else ()
-
-
-def _models() -> list[Any]:
-    classes, unseen = set(), [sys.modules["transformers.modeling_utils"].PreTrainedModel]
-    while unseen:
-        subclasses = unseen.pop().__subclasses__()
-        unseen += subclasses
-        classes.update(subclasses)
-    if fsdp := sys.modules.get("torch.distributed.fsdp"):
-        classes.add(fsdp.FullyShardedDataParallel)  # The model inside it has lost its parameters.
-    found = gc.get_referrers(*classes) if classes else ()
-    return [model for model in found if type(model) in classes and "_modules" in vars(model)]

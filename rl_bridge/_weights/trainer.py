@@ -5,13 +5,15 @@ from collections.abc import Callable, Collection, Container, Iterable
 from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import nn
 
 from resilience import LayoutError
-from resilience._layout import Shard, unchecked_shard
+from resilience._layout import Notes, Shard, unchecked_shard
 
 from . import conversions, state_dicts
 from . import peft as _peft
+from .adapter_meaning import adapter_notes
 from .conversions import Conversion, Named, full_shape
 from .flat import Flat
 from .lora import Lora, loras, refusal
@@ -22,20 +24,24 @@ from .resolving import Weights, not_empty, parts, prefixed, shards_of
 _PROBED = 256
 
 
+class Float32Shards(list[Shard]):
+    """The shards of a tensor that its model keeps in float32, for an adapter that passes no module."""
+
+
 class Trained(NamedTuple):
     """A trainer rank's weights, as shards by checkpoint name."""
 
     shards: dict[str, list[Shard]]
     loras: dict[str, list[Lora]]
     mostly_frozen: Callable[[], bool]
-    buffers: frozenset[str]  # the names of modules' buffers, which may differ between ranks
+    notes: Notes
     float32: frozenset[str]  # those that the model keeps so in half precision
 
 
 def trained(weights: Weights, rename: Renamer | None, *, merge: bool) -> Trained:
     found = _Collector(rename)
     adapted = False
-    for part in parts(_kept(weights)):
+    for part in (given := parts(_kept(weights))):
         if not isinstance(part, Walk):
             for prefix, named, conversion in state_dicts.split(part):
                 found.add(prefix, named, conversion)
@@ -50,13 +56,15 @@ def trained(weights: Weights, rename: Renamer | None, *, merge: bool) -> Trained
         raise LayoutError(
             'lora="adapter" needs a PEFT model, but these weights have no adapter; leave it out'
         )
-    shards = not_empty(shards_of(renamed(found.named, rename)), weights)
+    final = list(renamed(found.named, rename))
+    shards = not_empty(shards_of(final), weights)
+    found.float32.update(name for name, value in final if type(value) is Float32Shards)
     for name in found.loras:
         if (dtype := shards[name][0].tensor.dtype).itemsize < 2 or not dtype.is_floating_point:
             raise refusal(name, f"its base is quantised, to {dtype}")
-    return Trained(
-        shards, found.loras, found.mostly_frozen, frozenset(found.buffers), frozenset(found.float32)
-    )
+    notes = adapter_notes((part for part in given if not (merge and isinstance(part, Walk))), rename)
+    notes = replace(notes, buffers=tuple(sorted(found.buffers)))
+    return Trained(shards, found.loras, found.mostly_frozen, notes, frozenset(found.float32))
 
 
 class _Collector:
@@ -156,4 +164,6 @@ def _copied(name: str, value: Any) -> Any:
         unchecked_shard(shard.tensor.detach().to("cpu", copy=True), shard.global_shape, shard.offset)
         for shard in shards_of([(name, value)])[name]
     ]
+    if type(value) is Float32Shards:
+        return Float32Shards(copies)
     return copies[0].tensor if isinstance(value, torch.Tensor) else copies

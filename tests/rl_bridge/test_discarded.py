@@ -1,6 +1,8 @@
 """A version number is not the weights: engines sleep, offload and reload, and callers lose what they staged."""
 
+import ctypes
 import gc
+import mmap
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -89,6 +91,32 @@ def test_nor_is_a_tensor_that_on_apply_replaces(url):
             subscriber.sync(timeout=10)
         assert subscriber.sync(min_version=1, timeout=3) == 1
     assert torch.equal(weights["big"], model(1)["big"] * 2)
+
+
+def _sleeping_engine(parent, url):
+    w = torch.frombuffer(mmap.mmap(-1, 1 << 16), dtype=torch.float32)
+
+    def protect(access):
+        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(w.data_ptr()), w.nbytes, access)
+
+    def sleep_once(_):
+        applied.append(None if applied else protect(0))
+
+    applied = []
+    with (
+        Subscriber(url, {"w": w}, serve=False, on_apply=sleep_once) as subscriber,
+        Publisher(url) as publisher,
+    ):
+        publisher.publish({"w": torch.ones_like(w)}, 1)
+        assert subscriber.sync(timeout=10) == subscriber.sync(min_version=1, timeout=10) == 1
+        protect(mmap.PROT_READ | mmap.PROT_WRITE)
+        w.zero_()
+        assert subscriber.sync(min_version=1, timeout=10) == subscriber.sync(min_version=1, timeout=10) == 1
+        return len(applied), w.unique().tolist()
+
+
+def test_weights_that_are_not_served_are_read_only_while_they_are_mapped(url, spawn):
+    assert spawn(_sleeping_engine, url).recv() == (2, [1])
 
 
 @pytest.mark.parametrize("side", ["generator", "trainer"])

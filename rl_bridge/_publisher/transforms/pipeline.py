@@ -1,16 +1,13 @@
 """From the weights that `publish` is given to what is copied and what is computed."""
 
-import itertools
-from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import torch
-from msgspec.structs import replace
 
-from resilience._layout import Notes, ShardLayout
+from resilience._layout import ShardLayout
 from resilience._transfer import Describer, Narrowing, ShardBuffer
 
-from ..._weights import Rename, Trained, Weights, Which, adapter_notes, chooser, renamer, trained
+from ..._weights import Rename, Trained, Weights, Which, chooser, renamer, trained
 from .compute import Computation
 from .recipe import Recipe, recipe
 
@@ -46,9 +43,6 @@ class Pipeline:
         self._recipe: tuple[list[object], Recipe] | None = None
 
     def prepare(self, weights: Weights) -> Prepared:
-        again = weights
-        if not self._merge and isinstance(weights, Iterator):
-            weights, again = itertools.tee(weights)
         found = trained(weights, self._rename, merge=self._merge)
         self._float32.clear()
         self._float32.update(found.float32)
@@ -57,10 +51,8 @@ class Pipeline:
             prepared = Prepared(copied.layout, copied, None)
         else:
             prepared = self._computed(found)
-        notes = Notes() if self._merge else adapter_notes(again, self._rename)
-        notes = replace(notes, buffers=tuple(sorted(found.buffers)))
-        if self._layout is None or prepared.layout is not self._bare or notes != self._layout.notes:
-            self._bare, self._layout = prepared.layout, prepared.layout.noted(notes)
+        if self._layout is None or prepared.layout is not self._bare or found.notes != self._layout.notes:
+            self._bare, self._layout = prepared.layout, prepared.layout.noted(found.notes)
             self.mostly_frozen = found.mostly_frozen()
         copied = (
             prepared.copied if prepared.computation else ShardBuffer(self._layout, prepared.copied.tensors)
