@@ -15,6 +15,10 @@ from .layout import Entry, ShardLayout
 from .scales import check_scales, is_quantised_float
 
 Missing = Mapping[str, Sequence[Box]]
+_ORPHAN = (
+    ". If either side is a transformers state_dict(), pass the module: "
+    "a state dict gets the checkpoint's names only while its model is alive, and not after gc.freeze()"
+)
 
 
 @dataclass(frozen=True)
@@ -34,8 +38,8 @@ def check(wanted: ShardLayout, manifest: ShardLayout) -> Needs:
     for name, want in wanted.distinct.items():
         found = [published[alias] for alias in wanted.names[name] if alias in published]
         if not found:
-            nearest = _nearest(name, published)
-            raise LayoutError(f"no trainer rank publishes {name!r}; the nearest names are {nearest}", name)
+            text = f"no trainer rank publishes {name!r}; the nearest names are {_nearest(name, published)}"
+            raise LayoutError(text + _ORPHAN * any(".layers." in other for other in published), name)
         for offer in found:
             if dispute := manifest.notes.disputes.get(offer.alias_of or offer.name):
                 off = {v.member: (v.shape != want.shape, v.dtype != want.dtype) for v in dispute.variants}

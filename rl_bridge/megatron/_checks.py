@@ -1,6 +1,5 @@
 """What must hold for a Megatron model's weights to be those of the Hugging Face model."""
 
-import copy
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -42,15 +41,9 @@ def check_config(config: Any, hf_config: Any) -> None:
             )
 
 
-def check_tensors(shapes: Mapping[str, tuple[int, ...]], hf_config: Any) -> None:
+def check_tensors(shapes: Mapping[str, tuple[int, ...]], catalogue: models.Catalogue) -> None:
     """A generator takes only the tensors that it has, so it would run without a bias that only Megatron has."""
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
-
-    if type(hf_config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        return  # a hub repository's own code
-    plain = copy.copy(hf_config)
-    vars(plain).pop("quantization_config", None)
-    items = models.catalogue(plain).items
+    items = catalogue.items
     for name, shape in shapes.items():
         if name not in items or items[name].shape != shape:
             theirs = f"the shape {items[name].shape}" if name in items else "no such tensor"

@@ -9,7 +9,8 @@ from torch import nn
 from resilience import Box, LayoutError
 from resilience._layout import Shard
 
-from .._weights import Slice, Views
+from .. import models
+from .._weights import Float32Shards, Slice, Views
 from ._checks import check_config, check_gathered, check_tensors
 from ._names import Table, checkpoint_names, table
 
@@ -43,8 +44,10 @@ class MegatronShards(Mapping[str, list[Shard]]):
         self._addresses: list[int] = []
         for chunk in self._chunks:
             check_config(chunk.config, hf_config)
+        self._catalogue = _catalogue(hf_config)
         self._find()
-        check_tensors({name: own[0].global_shape for name, own in self._shards.items()}, hf_config)
+        if self._catalogue:
+            check_tensors({name: own[0].global_shape for name, own in self._shards.items()}, self._catalogue)
 
     def __getitem__(self, name: str) -> list[Shard]:
         return self._shards[name]
@@ -67,7 +70,16 @@ class MegatronShards(Mapping[str, list[Shard]]):
             for key, piece in _pieces(chunk, self._names):
                 for name, views in _views(key, piece, chunk.config, self._hf_config, self._names).items():
                     found.setdefault(name, {}).update({view.box: view for view in views})
-        self._shards, self._addresses = {name: list(own.values()) for name, own in found.items()}, addresses
+        kept = self._catalogue.float32 if self._catalogue else ()
+        self._shards = {n: (Float32Shards if n in kept else list)(own.values()) for n, own in found.items()}
+        self._addresses = addresses
+
+
+def _catalogue(hf_config: Any) -> models.Catalogue | None:
+    """None for a hub repository's own code."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    return models.catalogue(hf_config) if type(hf_config) in MODEL_FOR_CAUSAL_LM_MAPPING else None
 
 
 def _unwrapped(chunk: Any) -> Any:

@@ -36,6 +36,7 @@ class Catalogue(NamedTuple):
     items: dict[str, CatalogueItem]
     layers: int
     experts: int
+    float32: frozenset[str]  # the names that stay so when the model is loaded in half precision
 
 
 # An elastic group asks again at every change, when it is in a hurry.
@@ -44,13 +45,11 @@ _lock = threading.Lock()
 
 
 def catalogue(config: Any, plan: Plan | None = None) -> Catalogue:
-    """What `layout` deals out: the tensors that `save_pretrained` writes for a config, and how each is split."""
+    """What `layout` deals out: the tensors that `save_pretrained` writes for a config, and how each is split.
+
+    They are the plain weights that a trainer has, even if the config is a quantised checkpoint's.
+    """
     check_config(config)
-    if getattr(config, "quantization_config", None):
-        raise LayoutError(
-            f"no layout is known for a quantised {config.model_type!r} checkpoint: for its plain weights, "
-            "`del config.quantization_config`, and for block-wise FP8 pass those to rl_bridge.fp8_destinations"
-        )
     key = repr((type(config), vars(config), config.get_text_config().base_model_tp_plan, plan))
     with _lock:
         if key not in _recent:
@@ -68,8 +67,9 @@ def meta_model(config: Any, **options: Any) -> Any:
     kinds = (library.AutoModelForImageTextToText, library.AutoModelForCausalLM, library.AutoModelForSeq2SeqLM)
     try:
         auto: Any = next((k for k in kinds if type(config) in k._model_mapping), library.AutoModel)
+        vars(plain := copy.deepcopy(config)).pop("quantization_config", None)
         with torch.device("meta"):
-            return auto.from_config(copy.deepcopy(config), **options)
+            return auto.from_config(plain, **options)
     except Exception as error:  # Each model fails in its own way on a config that it cannot use.
         raise LayoutError(
             f"transformers builds no model from this {config.model_type!r} config "
@@ -97,7 +97,8 @@ def _read(model: Any, plan: Plan | None) -> Catalogue:
         item.shape[0] if item.stacked else item.expert + 1 if item.expert is not None else 0
         for item in items.values()
     )
-    return Catalogue(items, stages.count, max(counts, default=0))
+    float32 = frozenset(saved for name in conversion.float32 for saved in conversion.names(name))
+    return Catalogue(items, stages.count, max(counts, default=0), float32)
 
 
 def _module_items(

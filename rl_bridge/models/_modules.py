@@ -10,7 +10,7 @@ from torch.nn import functional
 from resilience import LayoutError
 
 from ._catalogue import meta_model
-from ._config import check_config
+from ._config import check_config, check_plain
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -22,6 +22,7 @@ DENSE = ("llama", "mistral", "qwen2", "qwen3")
 
 def check_decodable(config: "PreTrainedConfig") -> None:
     check_config(config)
+    check_plain(config)
     if config.model_type not in DENSE:
         raise LayoutError(
             f"models.Generator decodes only {', '.join(DENSE)}, not {config.model_type!r}: "

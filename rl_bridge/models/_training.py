@@ -10,7 +10,7 @@ from resilience import LayoutError
 from resilience.ntp import Place, Split
 
 from ._catalogue import CatalogueItem, catalogue
-from ._config import attention, check_config
+from ._config import attention, check_config, check_plain
 from ._modules import DENSE, tensor_parallel
 
 if TYPE_CHECKING:
@@ -77,6 +77,7 @@ def trainable(
 
 def _entries(config: "PreTrainedConfig") -> dict[str, CatalogueItem]:
     check_config(config)
+    check_plain(config)
     if config.model_type not in DENSE:
         raise LayoutError(
             f"models.trainable builds only {', '.join(DENSE)}, not {config.model_type!r}: describe your own "

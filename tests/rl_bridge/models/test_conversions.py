@@ -51,6 +51,13 @@ def test_a_copy_of_a_state_dict_is_recognised_and_keeps_its_names_when_the_model
     assert resolve(copied).keys() == expected
 
 
+def test_a_state_dict_that_has_outlived_its_model_is_named_as_the_cause():
+    orphan = tiny.model("mixtral", num_hidden_layers=4).state_dict()
+    gc.collect()
+    with pytest.raises(LayoutError, match=r"state_dict\(\).*only while its model is alive"):
+        sweep.sync(orphan, {"model.layers.0.block_sparse_moe.gate.weight": torch.zeros(8, 24)})
+
+
 def test_models_with_the_same_names_and_other_checkpoints_are_told_apart():
     alive = []
     for model_type in "llama", "exaone", "llama":  # EXAONE is built as a Llama.
@@ -154,6 +161,23 @@ def test_a_layout_says_what_stays_whole_and_splits_packed_experts():
     assert all(name in layout.whole for name in layout if "vision" in name)
     layout = models.layout(transformers.DeepseekV3Config(num_hidden_layers=1), 2, 3)
     assert layout["model.layers.0.self_attn.kv_b_proj.weight"].shape == (42 * 256, 512)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "quantisation"),
+    [
+        ("deepseek_v3", {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}),
+        ("gpt_oss", {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}),
+    ],
+)
+def test_a_quantised_config_gives_the_layout_of_what_a_trainer_publishes(model_type, quantisation):
+    model = sweep.tiny(model_type)
+    config = copy.deepcopy(model.config)
+    config.quantization_config = quantisation
+    sweep.sync(model, weights := models.layout(config, 1, 2).allocate())
+    assert weights.keys() == tiny.checkpoint(model).keys()
+    tiny.assert_exact(weights, tiny.checkpoint(model))
+    assert config.quantization_config == quantisation
 
 
 def test_rows_that_are_permuted_at_their_real_size():

@@ -60,7 +60,7 @@ def test_tied_names_share_one_tensor(tied):
 
 def test_bad_input_names_its_cause():
     with pytest.raises(LayoutError, match="quantised"):
-        models.layout(tiny.config("llama", quantization_config={"quant_method": "gptq"}))
+        models.Generator(tiny.config("llama", quantization_config={"quant_method": "gptq"}))
     with pytest.raises(LayoutError, match=r"num_key_value_heads \(4\) must divide"):
         models.layout(tiny.config("llama", num_key_value_heads=4))
     with pytest.raises(TypeError, match="AutoConfig"):

@@ -144,6 +144,17 @@ def test_a_layout_covers_the_model_and_the_command_counts_what_the_planner_would
     assert column(made, "generator", "pieces") == pieces
 
 
+@pytest.mark.parametrize(("model_type", "method"), [("deepseek_v3", "fp8"), ("gpt_oss", "mxfp4")])
+def test_a_quantised_config_is_planned_as_plain_weights_and_says_so(config, model_type, method):
+    plain = {"model_type": model_type, "dtype": "bfloat16", **SMALL, **LATENT}
+    config.write_text(json.dumps(plain))
+    expected = report(config, "--generator", "tp=2")["generator"]
+    config.write_text(json.dumps(plain | {"quantization_config": {"quant_method": method}}))
+    made = report(config, "--generator", "tp=2")
+    assert made["generator"] == expected
+    assert "quantised checkpoint" in made["notes"][0]
+
+
 def test_replicas_form_a_chain_behind_one_copy(config):
     made = report(config, "--generator", "replicas=6", "--link", "1Gbit", "--copy-rate", "5GB/s")
     assert column(made, "trainer", "sent_bytes") == [BYTES]

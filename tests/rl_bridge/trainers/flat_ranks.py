@@ -13,6 +13,7 @@ import torch.distributed as dist
 from deepspeed.runtime.zero.offload_config import OffloadDeviceEnum
 from torch.distributed import fsdp
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 from resilience._layout.boxes import whole
 from rl_bridge import LayoutError, fp8_destinations, models
@@ -205,6 +206,14 @@ def refusals():
             refused(wrapped.named_parameters(), "flattened by FSDP1")
             with FSDP.summon_full_params(wrapped):
                 refused(wrapped, "inside summon_full_params")
+        mesh = dist.init_device_mesh("cpu", (1, 3), mesh_dim_names=("dp", "tp"))
+        split = parallelize_module(torch.nn.Linear(4, 6), mesh["tp"], ColwiseParallel())
+        nested = FSDP(split, device_mesh=mesh["dp"], device_id=torch.device("cpu"), use_orig_params=True)
+        refused(nested, "FSDP1 over tensor parallelism")
+        # DeepSpeed's quantiser is a compiled kernel, so the partition only gets the type of its codes.
+        partition = engine.module.model.norm.weight.ds_tensor
+        partition.data = partition.data.to(torch.int8)
+        refused(engine, "quantised the partition of 'model.norm.weight'")
         # Swapping needs DeepSpeed's compiled I/O library, so the partition is only labelled as it would be.
         engine.module.lm_head.weight.ds_tensor.final_location = OffloadDeviceEnum.nvme
         refused(engine, "'model.embed_tokens.weight' on NVMe")

@@ -14,7 +14,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig, multi_latent_attention
 from megatron.core.transformer.module import Float16Module
-from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.moe import grouped_gemm_util, moe_utils
 from torch.overrides import TorchFunctionMode
 
 from rl_bridge import LayoutError, megatron
@@ -22,6 +22,7 @@ from rl_bridge.blocking import Coordinator, Publisher, Subscriber
 from tests import ROOT
 from tests.docs import pages
 from tests.ranks import shared_url
+from tests.rl_bridge.models import sweep
 
 TOKENS = torch.tensor([[1, 5, 0, 52, 4, 27, 5, 40]])
 SIZES = {
@@ -127,10 +128,11 @@ torch.cuda.synchronize = lambda *_: None
 # Megatron uses these names even where it has failed to import them from Transformer Engine.
 moe_utils.te_general_gemm = None
 multi_latent_attention.TELinear = type("Absent", (), {})
+grouped_gemm_util.assert_grouped_gemm_is_available = lambda: None  # only a forward pass needs its kernels
 CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
 
 
-def build(family, tp=1, pp=1, vp=None, ep=1, etp=None, overlap=False, fused_norms=False):
+def build(family, tp=1, pp=1, vp=None, ep=1, etp=None, overlap=False, fused_norms=False, **more):
     """The config in transformers' words, and this rank's chunks in Megatron's DistributedDataParallel."""
     theirs, ours = FAMILIES[family]
     hf_config = transformers.AutoConfig.for_model(family, **SIZES | theirs)
@@ -159,7 +161,7 @@ def build(family, tp=1, pp=1, vp=None, ep=1, etp=None, overlap=False, fused_norm
     options |= {"hidden_dropout": 0.0, "attention_dropout": 0.0, "init_method_std": 0.3}
     options |= {"use_cpu_initialization": True, "pipeline_dtype": torch.float32}
     config = (MLATransformerConfig if "q_lora_rank" in ours else TransformerConfig)(
-        **options | degrees | ours, finalize_model_grads_func=distributed.finalize_model_grads
+        **options | degrees | ours | more, finalize_model_grads_func=distributed.finalize_model_grads
     )
     wrapping = distributed.DistributedDataParallelConfig(
         use_distributed_optimizer=True, overlap_param_gather=overlap, overlap_grad_reduce=overlap
@@ -256,6 +258,20 @@ def logits_match(family, options):
     return (max(errors), (seen[0] - seen[1]).abs().max().item()) if subscriber else None
 
 
+def narrowed():
+    """Into a bf16 model that keeps its routers in float32, as `from_pretrained` leaves it."""
+    with CudaIsTheCpu():
+        hf_config, [wrapped] = build("glm4_moe")
+    weights, router = megatron.shards(wrapped, hf_config), wrapped.module.decoder.layers[1].mlp.router
+    kept = {"weight": router.weight, "e_score_correction_bias": router.expert_bias}
+    for form in weights, {**weights}, iter(weights.items()):
+        serving = {f"model.layers.1.mlp.gate.{name}": torch.zeros_like(t) for name, t in kept.items()}
+        sweep.sync(form, serving, dtype=torch.bfloat16)
+        assert all(map(torch.equal, serving.values(), kept.values()))
+    with pytest.raises(LayoutError, match="narrowed from float32"):
+        sweep.sync(weights, {"model.norm.weight": torch.zeros(16)}, dtype=torch.bfloat16)
+
+
 def refusals():
     with CudaIsTheCpu():
         hf_config, [wrapped] = build("qwen3", tp=2)
@@ -290,9 +306,21 @@ def refusals():
     weights, norm = megatron.shards(model, hf_config), model.decoder.final_layernorm.weight
     norm.data = torch.full_like(norm, 7)  # as after offloading
     assert dict(weights)["model.norm.weight"][0].tensor.eq(7).all()
+    norm.__fsdp_param__ = True  # Megatron's FSDP needs a GPU, so this is only its mark.
+    with pytest.raises(LayoutError, match=r"final_layernorm.weight' is quantised or sharded by FSDP"):
+        megatron.shards(model, hf_config)
+    del norm.__fsdp_param__
+    norm.__class__ = type("Float8Tensor", (torch.nn.Parameter,), {})  # in place of Transformer Engine's
+    with pytest.raises(LayoutError, match=r"it is a Float8Tensor.*fp8_param_gather"):
+        megatron.shards(model, hf_config)
+    norm.__class__ = torch.nn.Parameter
     model.config.bf16 = True
     narrow = megatron.shards(Float16Module(model.config, model), hf_config)
     assert narrow["lm_head.weight"][0].tensor.dtype == torch.bfloat16
     model.config.layernorm_zero_centered_gamma = True
     with pytest.raises(LayoutError, match="layernorm_zero_centered_gamma"):
         megatron.shards(model, hf_config)
+    with CudaIsTheCpu():
+        hf_config, chunks = build("mixtral", moe_grouped_gemm=True)
+    with pytest.raises(LayoutError, match=r"only by a copy.*legacy GroupedMLP"):
+        megatron.shards(chunks, hf_config)

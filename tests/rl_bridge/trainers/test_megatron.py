@@ -25,4 +25,5 @@ def test_a_transformers_model_computes_what_megatron_does(tmp_path):
             error, change = run("logits_match", *case)[-1]
             assert error < 2e-5, case
             assert change > 0.1, case
+        run("narrowed")
         run("refusals")
