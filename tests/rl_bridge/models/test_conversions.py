@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from transformers import core_model_loading as loading
 
 from rl_bridge import LayoutError, Shard, models
+from rl_bridge._tools.plan.model import load
 from rl_bridge._weights import resolve
 from rl_bridge._weights.tracing import trace
 from rl_bridge._weights.views import Views
@@ -28,6 +29,8 @@ def test_a_module_its_state_dict_and_its_saved_folder_are_interchangeable(model_
     files = sweep.saved(model, tmp_path)
     sweep.check(model, files)
     sweep.check_layout(model.config, files)
+    planned = load([str(tmp_path / "config.json")])
+    assert {name: planned.tensors[name].shape for name in files} == {n: t.shape for n, t in files.items()}
 
 
 def test_a_loaded_model_has_the_names_of_the_checkpoint_that_it_came_from(tmp_path):
