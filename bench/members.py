@@ -21,7 +21,7 @@ import psutil
 from resilience._agreement.messages import Order, Outcome, Phase, Status
 from resilience._agreement.rank import Rank
 from resilience._agreement.trainer import Counter, Published, Tally
-from resilience._membership import transactions
+from resilience._membership import JobService, transactions
 from resilience._membership.member import Membership, new_id
 from resilience._membership.records import TRAINER, Holding, MemberRecord
 from resilience._membership.roster import Roster
@@ -50,7 +50,7 @@ def count_traffic():
 
     async def counted_dial(address, service, *args):
         connection = await dial(address, service, *args)
-        kind = {wire.Service.COORDINATOR: "store", wire.Service.TEAM: "team"}.get(service, "probe")
+        kind = {JobService.COORDINATOR: "store", JobService.TEAM: "team"}.get(service, "probe")
         post, feed = connection.post_frame, connection._frames.feed
 
         def counted_post(frame):

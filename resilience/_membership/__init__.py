@@ -3,6 +3,7 @@
 `records`, `roster`, `formation` and `transactions` decide. The other modules do the I/O.
 """
 
+from .._services import JobService
 from .departures import DIED, LEFT, SILENT, Cause, Reason, farewell, first_error
 from .events import MemberDump, MemberEvent, MemberOwner, MemberRecorder, read_dump
 from .formation import ranked
@@ -43,6 +44,7 @@ __all__ = [
     "Cause",
     "Head",
     "Holding",
+    "JobService",
     "MeetingStore",
     "MemberDump",
     "MemberEvent",

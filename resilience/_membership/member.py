@@ -14,11 +14,12 @@ import anyio
 from msgspec.structs import replace
 
 from transport import PeerLost
-from transport._link import Server, Service, sockets
+from transport._link import Server, sockets
 from transport._runtime import fault_point, recording
 from transport._runtime.recorder import FAILED
 
 from .._errors import Dropped, LayoutError
+from .._services import JobService
 from . import formation, questions, transactions
 from .departures import DIED, LEFT, SILENT, Cause, Reason
 from .events import MemberRecorder
@@ -49,12 +50,12 @@ class Membership(Session):
         self._address = address or os.environ.get("RL_BRIDGE_ADDRESS")
         if self._address:
             sockets.parse(self._address)
-        self.server = Server(token, lease, {Service.PROBE: functools.partial(Probes.answer, my_id=me.id)})
+        self.server = Server(token, lease, {JobService.PROBE: functools.partial(Probes.answer, my_id=me.id)})
         self.topics: questions.Topics = {}
         self.recorder = MemberRecorder(owner(self.me), token)
         self._witness = Witness(self.recorder, me)
         self.topics["trace"] = self._trace
-        self.server.handlers[Service.QUESTION] = functools.partial(
+        self.server.handlers[JobService.QUESTION] = functools.partial(
             questions.answer, my_id=me.id, topics=self.topics
         )
         self.may_grow: Callable[[], bool] = lambda: True

@@ -12,10 +12,11 @@ import anyio
 import msgspec
 
 from transport import TransportError
-from transport._link import Connection, Service
+from transport._link import Connection
 from transport._runtime import NobodyListens, Tasks
 
 from .._errors import Dropped
+from .._services import JobService
 from .records import TRAINER, MemberRecord
 from .roster import Roster
 from .session import Session
@@ -59,7 +60,7 @@ class Probes:
     async def probe(self, member: MemberRecord, *, stay: bool = False) -> bool | None:
         """Whether the member is alive, or None if there is no telling. With `stay`, wait until it is lost."""
         try:
-            connection = await self._session.dial(member, Service.PROBE)
+            connection = await self._session.dial(member, JobService.PROBE)
         except TransportError as error:
             return False if isinstance(error, NobodyListens) else None
         try:

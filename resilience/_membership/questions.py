@@ -5,8 +5,9 @@ from collections.abc import Awaitable, Callable
 import msgspec
 
 from transport import ProtocolError
-from transport._link import Connection, Service
+from transport._link import Connection
 
+from .._services import JobService
 from .records import MemberRecord
 from .session import Session
 
@@ -41,7 +42,7 @@ async def answer(connection: Connection, my_id: str, topics: Topics) -> None:
 
 async def ask(session: Session, member: MemberRecord, lease: float, topic: str, body: bytes = b"") -> bytes:
     """Raises `PeerLost` if the member is dead, or silent for `lease` seconds."""
-    connection = await session.dial(member, Service.QUESTION, lease)
+    connection = await session.dial(member, JobService.QUESTION, lease)
     try:
         connection.post(_Question(member.id, topic, body))
         reply = await connection.receive(_answers)

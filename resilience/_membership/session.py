@@ -13,9 +13,10 @@ from pathlib import Path
 import anyio
 
 from transport import PeerLost, TransportError
-from transport._link import Connection, Link, Service, Settings, parse
+from transport._link import Connection, Link, Settings, parse
 from transport._runtime import Signal, Tasks
 
+from .._services import JobService
 from . import store as _store
 from . import transactions
 from .departures import SILENT, Reason
@@ -86,14 +87,14 @@ class Session:
         return member.host == self.host or not ipaddress.ip_address(parse(member.address)[0]).is_loopback
 
     async def dial(
-        self, member: MemberRecord | str, service: Service, lease: float | None = None
+        self, member: MemberRecord | str, service: JobService, lease: float | None = None
     ) -> Connection:
         """A control connection to a member, given by its record or its id. Raises `PeerLost` if it is gone."""
         peer = self.locate(member)
         return await Connection.dial(peer.address, service, self.token, lease or self.lease, peer.label)
 
     async def link(
-        self, member: MemberRecord | str, service: Service, settings: Settings, *, sending: bool = False
+        self, member: MemberRecord | str, service: JobService, settings: Settings, *, sending: bool = False
     ) -> Link:
         """As `dial`, with a backend that moves bytes from the member, or with `sending` to it."""
         peer = self.locate(member)

@@ -16,6 +16,7 @@ from transport import TransportError
 from transport._link import Connection, wire
 from transport._runtime import Tasks
 
+from .._services import JobService
 from .departures import Cause, Reason
 from .member import Membership
 from .records import View
@@ -49,7 +50,7 @@ class Team(Generic[S, O]):
         self._followers: dict[str, Connection] = {}
         self._noted: dict[str, tuple[int, int]] = {}
         self.tasks = Tasks(membership.fail)
-        membership.server.handlers[wire.Service.TEAM] = self._lead
+        membership.server.handlers[JobService.TEAM] = self._lead
 
     @property
     def leading(self) -> bool:
@@ -145,7 +146,7 @@ class Team(Generic[S, O]):
 
     async def _dial(self, view: View) -> Connection:
         membership = self._membership
-        connection = await membership.dial(view.members[0], wire.Service.TEAM)
+        connection = await membership.dial(view.members[0], JobService.TEAM)
         if self.view is view:
             connection.post(_Join(view.id, membership.me.id))
             if self._status:

@@ -6,11 +6,12 @@ from typing import TypeVar
 import torch
 from msgspec.structs import replace
 
-from transport._link import Link, Service, Settings
+from transport._link import Link, Settings
 from transport._runtime import Copies, in_thread
 
 from .._layout import ShardLayout
 from .._membership import Session
+from .._services import JobService
 from . import protocol
 from .protocol import Refused
 from .route import Route
@@ -41,7 +42,7 @@ class ReadClient:
 
     @classmethod
     async def dial(cls, session: Session, member: str, my_id: str, settings: Settings) -> "ReadClient":
-        link = await session.link(member, Service.SOURCE, settings)
+        link = await session.link(member, JobService.SOURCE, settings)
         link.control.post(protocol.Hello(my_id))
         return cls(link, member)
 

@@ -5,13 +5,14 @@ import weakref
 
 import anyio
 
-from transport._link import Connection, Link, Service, Settings
+from transport._link import Connection, Link, Settings
 from transport._runtime import Tasks, current, in_thread
 from transport._runtime.recorder import FAILED, Operation
 
 from .._agreement import Failure, Fault
 from .._layout import Piece
 from .._membership import Cause, MemberEvent, Membership, Reason
+from .._services import JobService
 from . import protocol
 from .delta_policy import DeltaChoice, DeltaPolicy
 from .intake import blob_payload
@@ -34,7 +35,7 @@ class Serving:
         self.chains: weakref.WeakKeyDictionary[Lendable, Chain] = weakref.WeakKeyDictionary()
         self.readers: set[ReadServer] = set()
         self.bytes_sent = 0
-        membership.server.handlers[Service.SOURCE] = self._serve
+        membership.server.handlers[JobService.SOURCE] = self._serve
 
     async def _serve(self, control: Connection) -> None:
         reader = ReadServer(

@@ -10,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import rl_bridge
+from resilience._membership import JobService
 from resilience._membership.team import _Join
 from rl_bridge.blocking import Coordinator, Publisher, Subscriber
 from tests.procs import until
 from tests.rl_bridge.actors import blank, full, holds, trainer_part
 from transport import PeerLost
 from transport._link.connection import Connection
-from transport._link.wire import Service
 from transport._runtime.copies import Copies
 from transport._runtime.io_thread import IoThread
 
@@ -222,7 +222,7 @@ def test_a_rank_still_hears_its_leader_after_a_connection_that_it_gave_up_arrive
 
         async def arrive_late():
             late = await Connection.dial(
-                leader.membership.me.address, Service.TEAM, member.token, 5, "leader"
+                leader.membership.me.address, JobService.TEAM, member.token, 5, "leader"
             )
             late.post(_Join(team.view.id, member.me.id))
             while team._followers[member.me.id] is present:

@@ -158,14 +158,14 @@ def _ignore(parent):
         await anyio.sleep_forever()
 
     _connection._MAX_BACKLOG = MIB
-    server = _server.Server(b"", 120, {wire.Service.TEAM: handler})
+    server = _server.Server(b"", 120, {wire.Service.CHANNEL: handler})
     _cap()
     anyio.run(main)
 
 
 async def test_tiny_messages_that_nobody_asked_for_count_as_the_memory_that_they_take(spawn):
     server = spawn(_ignore)
-    with await sockets.dial(server.recv(), wire.Service.TEAM, b"", 60, "the server") as sock:
+    with await sockets.dial(server.recv(), wire.Service.CHANNEL, b"", 60, "the server") as sock:
         sock.settimeout(60)
         with contextlib.suppress(ConnectionError):
             sock.sendall(wire.frame(_connection._Hello(120)) + wire.frame(0) * 20_000)

@@ -28,8 +28,8 @@ def test_the_token_is_proved_and_never_sent():
     [
         (Service.CHANNEL, b"other", AuthError),
         (Service.CHANNEL, b"", AuthError),
-        (Service.COORDINATOR, b"other", AuthError),  # what is offered is told only to those with the token
-        (Service.COORDINATOR, b"token", ProtocolError),
+        (Service.STREAM, b"other", AuthError),  # what is offered is told only to those with the token
+        (Service.STREAM, b"token", ProtocolError),
     ],
 )
 def test_both_ends_name_a_refusal(service, token, error):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import copy
+import enum
 import fcntl
 import logging
 import math
@@ -82,7 +83,7 @@ class Connection:
 
     @classmethod
     async def dial(
-        cls, address: str, service: wire.Service, token: bytes, lease: float, peer: str
+        cls, address: str, service: enum.IntEnum, token: bytes, lease: float, peer: str
     ) -> "Connection":
         return cls(await sockets.dial(address, service, token, lease, peer), peer, lease)
 

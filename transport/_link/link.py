@@ -1,6 +1,7 @@
 """A link: a control connection, and the backend that moves bytes one way beside it."""
 
 import copy
+import enum
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -12,7 +13,6 @@ from . import negotiation, sockets
 from .connection import Connection
 from .negotiation import Settings
 from .server import Server
-from .wire import Service
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ class Link:
 
     @classmethod
     async def dial(
-        cls, address: str, service: Service, settings: Settings, peer: str, *, sending: bool
+        cls, address: str, service: enum.IntEnum, settings: Settings, peer: str, *, sending: bool
     ) -> "Link":
         control = await Connection.dial(address, service, settings.token, settings.lease, peer)
         try:

@@ -26,7 +26,7 @@ class Server:
 
     address: str
 
-    def __init__(self, token: bytes, lease: float, handlers: Mapping[Service, Handler]) -> None:
+    def __init__(self, token: bytes, lease: float, handlers: Mapping[int, Handler]) -> None:
         self._token, self._lease = token, lease
         self.handlers = dict(handlers)
         self._tickets: dict[bytes, Callable[[socket.socket], None]] = {}
@@ -128,7 +128,7 @@ class Server:
 
     async def _admit(
         self, sock: socket.socket, cleanup: contextlib.ExitStack, full: bool
-    ) -> tuple[socket.socket, Service]:
+    ) -> tuple[socket.socket, int]:
         if len(self._handshakes) >= MAX_HANDSHAKES:
             oldest = next(iter(self._handshakes))  # real peers finish at once, so this is not one
             del self._handshakes[oldest]

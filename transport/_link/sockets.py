@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import enum
 import errno
 import ipaddress
 import os
@@ -95,7 +96,7 @@ def close(sock: socket.socket) -> None:
 
 
 async def dial(
-    address: str, service: wire.Service, token: bytes, patience: float, peer: str
+    address: str, service: enum.IntEnum, token: bytes, patience: float, peer: str
 ) -> socket.socket:
     """A connected socket whose peer has proved the token, or without one is of the same user."""
     with anyio.move_on_after(patience):

@@ -36,18 +36,10 @@ Handshake = Generator[bytes | int, bytes, T]
 
 
 class Service(enum.IntEnum):
-    """What a connection is for."""
+    """What a connection is for. A package that builds on links numbers its own services, from 2."""
 
     STREAM = 0  # a backend's extra connection, admitted by a ticket from its link
     CHANNEL = 1
-    COORDINATOR = 2
-    SOURCE = 3
-    TEAM = 4
-    PROBE = 5
-    EXCHANGE = 6
-    QUESTION = 7
-    PARTS = 8
-    INBOX = 9
 
 
 class Verdict(enum.IntEnum):
@@ -68,7 +60,7 @@ class Refusal(NamedTuple):
     error: Exception  # as the listener sees it
 
 
-def dial(service: Service, token: bytes) -> Handshake[None]:
+def dial(service: enum.IntEnum, token: bytes) -> Handshake[None]:
     mine = bytes([service]) + secrets.token_bytes(NONCE)
     yield _PREFIX.pack(MAGIC, VERSION) + mine
     if (first := (yield 1)) == TLS_ALERT[:1]:
@@ -89,7 +81,7 @@ def dial(service: Service, token: bytes) -> Handshake[None]:
         raise _wrong_token()
 
 
-def answer(services: frozenset[Service], token: bytes, refusal: Refusal | None = None) -> Handshake[Service]:
+def answer(services: frozenset[int], token: bytes, refusal: Refusal | None = None) -> Handshake[int]:
     if (first := (yield 1)) == TLS_HELLO:
         yield TLS_ALERT  # so that the peer can name the cause too
         raise tls_on_one_side(here=False)
@@ -108,7 +100,7 @@ def answer(services: frozenset[Service], token: bytes, refusal: Refusal | None =
         yield bytes([Verdict.WRONG_SERVICE])
         raise ProtocolError(f"it asked for service {transcript[0]}, which is not offered here")
     yield bytes([Verdict.ADMITTED]) + _proof(token, b"answer", transcript)
-    return Service(transcript[0])
+    return transcript[0]
 
 
 def _read_prefix(heard: bytes) -> Handshake[int]:

@@ -12,6 +12,7 @@ from transport import PeerLost, TransportError
 from transport._link import LEASE, Connection, Server, wire
 from transport._runtime import Signal, Tasks
 
+from ..._services import JobService
 from .base import QUIET, Record, Store, StoreChanges, Txn
 from .table import Table
 
@@ -66,7 +67,7 @@ class StoreServer:
     """The coordinator: it serves one table of records from memory."""
 
     def __init__(self, token: bytes) -> None:
-        self.server = Server(token, LEASE, {wire.Service.COORDINATOR: self._serve})
+        self.server = Server(token, LEASE, {JobService.COORDINATOR: self._serve})
         self._table = Table(time.time_ns() // 1000)
         self._clock = 0.0  # stands still while this process does, so its own stall ends nobody's lease
         self._watchers: set[Connection] = set()
@@ -159,7 +160,7 @@ class EmbeddedStore(Store):
     @classmethod
     async def connect(cls, address: str, token: bytes, lease: float) -> "EmbeddedStore":
         peer = f"the coordinator at {address}"
-        return cls(await Connection.dial(address, wire.Service.COORDINATOR, token, lease, peer))
+        return cls(await Connection.dial(address, JobService.COORDINATOR, token, lease, peer))
 
     async def grant(self, seconds: float) -> int:
         return (await self._ask(_Grant(seconds))).value or 0

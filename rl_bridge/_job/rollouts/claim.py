@@ -9,10 +9,10 @@ import anyio
 from msgspec.structs import replace
 
 from resilience import Dropped
-from resilience._membership import MemberRecord, Session, new_id, questions, records
+from resilience._membership import JobService, MemberRecord, Session, new_id, questions, records
 from resilience._membership.store import Put, Store, Txn
 from transport import AuthError, PeerLost, ProtocolError, TransportError
-from transport._link import Server, Service, sockets
+from transport._link import Server, sockets
 from transport._runtime import NobodyListens
 
 from . import protocol
@@ -29,7 +29,7 @@ class NameClaim(Session):
         self.me = protocol.InboxRecord(new_id(), name, None, 1, lease, host=self.host)
         self.topics: questions.Topics = {}
         answer = functools.partial(questions.answer, my_id=self.me.id, topics=self.topics)
-        self.server = Server(token, lease, {Service.QUESTION: answer})
+        self.server = Server(token, lease, {JobService.QUESTION: answer})
         self._name, self._key, self._address = name, protocol.KEY + name, address
         self.obstacle = ""
         self._lease_id = 0

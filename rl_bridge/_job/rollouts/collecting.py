@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import anyio
 import msgspec
 
-from resilience._membership import MemberOwner, MemberRecorder
+from resilience._membership import JobService, MemberOwner, MemberRecorder
 from transport import Closed, EndOfStream, PeerLost, TransportError
 from transport._channel import MAX_MESSAGE_BYTES, Awaiting, Receiving, RecvRequest
-from transport._link import Connection, Link, Service, Settings
+from transport._link import Connection, Link, Settings
 from transport._runtime import CPU, IoThread, Signal, current, recording, within
 
 from . import protocol
@@ -50,7 +50,7 @@ class Collecting:
         self._arrived, self._taken = Signal(), Signal()
         self._reporting = self._urgent = self._clean = False
         claim.on_change = self._arrived.notify
-        claim.server.handlers[Service.INBOX] = self._serve
+        claim.server.handlers[JobService.INBOX] = self._serve
         claim.topics.update({protocol.STATUS: self._status, "trace": self._trace})
 
     async def open(self) -> None:

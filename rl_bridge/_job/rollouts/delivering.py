@@ -14,10 +14,10 @@ import anyio
 import torch
 
 from resilience import RunFinished
-from resilience._membership import MemberOwner, MemberRecord, MemberRecorder, Session, new_id
+from resilience._membership import JobService, MemberOwner, MemberRecord, MemberRecorder, Session, new_id
 from transport import BackendUnavailable, Closed, TransportError
 from transport._channel import Sending
-from transport._link import Service, Settings
+from transport._link import Settings
 from transport._runtime import IoThread, current, recording, within
 from transport._runtime.recorder import FAILED
 
@@ -206,7 +206,7 @@ class Delivering(Session):
 
     async def _connect(self, inbox: MemberRecord) -> None:
         options = self._options
-        link = await self.link(inbox, Service.INBOX, options.settings, sending=True)
+        link = await self.link(inbox, JobService.INBOX, options.settings, sending=True)
         try:
             link.control.post(protocol.OutboxHello(inbox.id, self._id, options.group, self._settled))
             welcome = await link.control.receive(protocol.welcomes)

@@ -8,10 +8,10 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 import anyio
 import torch
 
-from resilience._membership import Membership
+from resilience._membership import JobService, Membership
 from transport import EndOfStream
 from transport._channel import MAX_MESSAGE_BYTES, Awaiting, Receiving, RecvRequest, Sending, encode_meta
-from transport._link import Connection, Link, Service, Settings
+from transport._link import Connection, Link, Settings
 from transport._runtime import CPU
 from transport._runtime.recorder import Owner, Recorder
 
@@ -25,7 +25,7 @@ class PartChannels:
         self._settings = dataclasses.replace(settings, backends=None, device=CPU)
         self._recorder = Recorder(Owner("", ""), b"")  # the member's own is for its syncs
         self._expected: dict[bytes, list[list[torch.Tensor]]] = {}
-        membership.server.handlers[Service.PARTS] = self._receive
+        membership.server.handlers[JobService.PARTS] = self._receive
 
     @contextlib.contextmanager
     def ticket(self) -> Iterator[tuple[bytes, list[list[torch.Tensor]]]]:
@@ -39,7 +39,7 @@ class PartChannels:
     @contextlib.asynccontextmanager
     async def to(self, member: str) -> AsyncIterator[Sending]:
         peer = self._membership.locate(member)
-        link = await self._membership.link(peer, Service.PARTS, self._settings, sending=True)
+        link = await self._membership.link(peer, JobService.PARTS, self._settings, sending=True)
         end = None
         try:
             yield (end := await Sending.open(link, peer.address, self._settings, self._recorder))

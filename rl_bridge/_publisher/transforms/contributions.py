@@ -9,9 +9,9 @@ import torch
 
 from resilience import Box
 from resilience._layout import Piece, scale_box
-from resilience._membership import Membership
+from resilience._membership import JobService, Membership
 from transport._channel import Sending
-from transport._link import Connection, Service
+from transport._link import Connection
 from transport._runtime import bits
 
 from .channels import PartChannels, send
@@ -96,7 +96,7 @@ class Board:
         self._sheets: dict[int, _Sheet] = {}  # by version
         self._enrolled: dict[str, Enrol] = {}
         self._settled = -1
-        membership.server.handlers[Service.EXCHANGE] = self._serve
+        membership.server.handlers[JobService.EXCHANGE] = self._serve
 
     def follow(self, term: int | None, settled: int) -> None:
         """No version up to `settled` will be asked for any more."""

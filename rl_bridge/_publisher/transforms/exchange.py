@@ -14,9 +14,9 @@ import torch
 
 from resilience import Box, LayoutError
 from resilience._layout import Piece, ShardLayout, planner
-from resilience._membership import Membership, View
+from resilience._membership import JobService, Membership, View
 from transport import PeerLost, ProtocolError
-from transport._link import Connection, Service
+from transport._link import Connection
 from transport._runtime import DTYPES, in_thread, together, unless
 
 from .channels import PartChannels
@@ -180,7 +180,7 @@ class Exchange:
         if connection and connection.error:
             await connection.aclose()
             connection = None
-        connection = connection or await self._membership.dial(member, Service.EXCHANGE)
+        connection = connection or await self._membership.dial(member, JobService.EXCHANGE)
         try:
             connection.post(request)
             reply: msgspec.Struct = await connection.receive(replies)
