@@ -133,19 +133,14 @@ class Client:
         records = self._records((await self._call("kv/range", self._quiet, _Range)).kvs)
         return {key: record for key, record in records.items() if record}
 
-    async def get(self, key: str) -> bytes | None:
-        pairs = (await self._call("kv/range", {"key": self._key(key)}, _Range)).kvs
-        return pairs[0].value if pairs else None
+    async def get(self, key: str) -> Record | None:
+        return self._records((await self._call("kv/range", {"key": self._key(key)}, _Range)).kvs).get(key)
 
-    async def commit(self, txn: Txn, *, existing: str | None = None) -> int | None:
+    async def commit(self, txn: Txn) -> int | None:
         compare = [
             {"key": self._key(key), "target": "MOD", "result": "EQUAL", "mod_revision": revision}
             for key, revision in txn.expect.items()
         ]
-        if existing:
-            compare.append(
-                {"key": self._key(existing), "target": "MOD", "result": "GREATER", "mod_revision": 0}
-            )
         writes = [
             {"request_put": {"key": self._key(key), "value": put.value, "lease": put.lease}}
             if put

@@ -109,10 +109,12 @@ class EtcdStore(Store):
     async def _renew(self, lease: int) -> bool:
         client, anchor, held = self._client, f"{_ANCHOR}{lease}", self._held.get(lease)
         while not (held and await client.keep_alive(held.pulse)):
-            if (seconds := await client.get(anchor)) is None:
+            if (record := await client.get(anchor)) is None:
                 return False
-            pulse = await self._new_pulse(_seconds(seconds))
-            if await client.commit(Txn({f"{_PULSE}{lease}": Put(b"", pulse)}), existing=anchor):
+            pulse = await self._new_pulse(_seconds(record.value))
+            # Writing the anchor voids an earlier attempt that a frozen node may yet pass on, with a dead pulse.
+            keys = {anchor: Put(record.value, lease), f"{_PULSE}{lease}": Put(b"", pulse)}
+            if await client.commit(Txn({**keys}, {anchor: record.revision})):
                 held = self._held[lease] = _Held(pulse, -math.inf)
                 break
         if time.monotonic() - held.refreshed > _LONG / 20:
