@@ -14,6 +14,7 @@ import time
 import urllib.request
 from pathlib import Path
 
+import msgspec
 import psutil
 
 from tests import ROOT
@@ -95,7 +96,7 @@ class Node:
             *([urllib.request.HTTPSHandler(context=self._tls.context())] if self._tls else []),
         )
         url = f"{'https' if self._tls else 'http'}://{self.address}/v3/{path}"
-        with opener.open(url, json.dumps(body or {}).encode(), timeout) as response:
+        with opener.open(url, msgspec.json.encode(body or {}), timeout) as response:
             return json.load(response)
 
     def wait(self, timeout=30):
@@ -140,6 +141,7 @@ class Etcd:
                 f"--election-timeout={election_ms}",
                 f"--heartbeat-interval={election_ms // 10}",
                 "--pre-vote=true",
+                "--unsafe-no-fsync",  # a busy disk would hold up its elections, and no test loses power
                 *([f"--cert-file={tls.cert}", f"--key-file={tls.key}"] if tls else []),
                 *(["--client-cert-auth", f"--trusted-ca-file={tls.ca}"] if mutual else []),
             ]
@@ -170,7 +172,12 @@ class Etcd:
             raise
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, kind=None, *_):
         for node in self.nodes:
+            if kind:
+                print(
+                    f"etcd at {node.address}, exit status {node._process.poll()}:",
+                    node.log.read_text()[-4000:],
+                )
             node.kill()
         shutil.rmtree(self._directory)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from transport._runtime import in_thread
+from transport._runtime import fault_point, in_thread
 
 from .._membership import MemberRecord, Stamp
 from .protocol import Leg, Referral
@@ -34,6 +34,8 @@ class Chain:
     def __init__(self) -> None:
         self._number = 0
         self._stops: dict[str, Stop] = {}
+        self.least_bytes = LEAST_RELAYED
+        fault_point("relay.chain", self)
 
     async def compare(self, reader: Stop, holder: MemberRecord) -> None:
         """Do the part of `join` that takes a step for each piece, off the thread that sends heartbeats."""
@@ -55,12 +57,14 @@ class Chain:
         earlier = [stop for stop in reversed(self._stops.values()) if stop.member.id in alive]
         if reader.intake:
             self._stops[reader.member.id] = reader
-        legs = _legs(reader, earlier, holder) if reader.wanted.nbytes >= LEAST_RELAYED else []
+        legs = _legs(reader, earlier, holder, self.least_bytes)
         return Referral(self._number, legs) if legs else None
 
 
-def _legs(reader: Stop, earlier: Sequence[Stop], holder: MemberRecord) -> list[Leg]:
+def _legs(reader: Stop, earlier: Sequence[Stop], holder: MemberRecord, least_bytes: int) -> list[Leg]:
     """`earlier` has the latest reader first, which is the one that nobody reads from yet."""
+    if reader.wanted.nbytes < least_bytes:
+        return []
     me = reader.member
     local = [stop for stop in earlier if stop.member.host == me.host]
     twins = [
@@ -74,7 +78,7 @@ def _legs(reader: Stop, earlier: Sequence[Stop], holder: MemberRecord) -> list[L
     legs, left = [], np.ones(len(reader.wanted.pieces), bool)
     for stop in _overlapping(reader, earlier, holder):
         some = left & (reader.wanted.within(stop.wanted).indices >= 0)
-        if reader.wanted.sizes[some].sum() >= LEAST_RELAYED:
+        if reader.wanted.sizes[some].sum() >= least_bytes:
             legs.append(Leg(stop.member.id, stop.intake or b"", spans(some)))
             left &= ~some
     return legs

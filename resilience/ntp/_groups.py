@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch._C._distributed_c10d import Store
 
+from transport._runtime import fault_point
+
 from .._collectives import Collectives
 
 
@@ -45,10 +47,13 @@ class ProcessGroups:
 
     def total(self, value: torch.Tensor) -> list[float]:
         """The sum over every rank of the job, with the same bits on all. None returns before all have called."""
+        fault_point("vote.starting")
         value = self.model.all_reduce(value.to(self.model.device, torch.float64))
         value = self.across.all_reduce(value) if self.model.rank == 0 else value.zero_()
+        fault_point("vote.last_sum")
         result: list[float] = self.model.all_reduce(value).tolist()
         self.check()
+        fault_point("vote.counted", result)
         return result
 
     def check(self) -> None:

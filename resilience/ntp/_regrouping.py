@@ -11,7 +11,7 @@ import anyio
 from msgspec.structs import replace
 
 from transport._link import Settings, sockets
-from transport._runtime import fault_point, unless, within
+from transport._runtime import async_fault_point, fault_point, unless, within
 
 from .._errors import GroupChanged, RunFinished, ShardLost
 from .._membership import (
@@ -71,6 +71,7 @@ class Regrouping:
 
     async def meet(self) -> Epoch | Chore:
         """The next epoch with a seat for this rank, or what it must do first."""
+        await async_fault_point("regrouping.meeting")
         self.end("this rank has stopped to regroup")
         membership, posted = self.membership, False
         waiting: object = None
@@ -111,6 +112,7 @@ class Regrouping:
                     raise TimeoutError(f"training cannot begin: {obstacle} (timeout={self._timeout:g} s)")
                 if self.recovery.states:  # a spare is in no position to judge those who are training
                     await self._expel(late)
+            await async_fault_point("regrouping.waiting")
             await membership.changed.wait(1.0)
 
     def store(self, scope: str) -> MeetingStore:
@@ -157,6 +159,7 @@ class Regrouping:
             await membership.changed.until(lambda: not late())
 
         await self._while_it_lasts(wait)
+        fault_point("regrouping.all_ready")
         self._started = self._running = True
         self.recovery.keep_only(state)
 
@@ -188,6 +191,7 @@ class Regrouping:
             await until(lambda scene: not any(s.started for s in scene.standings.values()))
 
     async def leave(self, cause: BaseException | None) -> None:
+        await async_fault_point("regrouping.leaving")
         self.end("this rank is leaving")
         await self.membership.leave(farewell(cause))
         self.recovery.keep_only()

@@ -10,7 +10,7 @@ import msgspec
 import torch
 from torch import nn
 
-from transport._runtime import DTYPE_NAMES, DTYPES
+from transport._runtime import DTYPE_NAMES, DTYPES, fault_point
 
 from .._errors import LayoutError
 from .._layout import Box, Entry, Shard, ShardLayout
@@ -180,6 +180,7 @@ class TrainingState:
                     group[key].fill_(value)
                 else:
                     group[key] = tuple(value) if isinstance(value, list) else value
+        fault_point("state.adopted", self.optimizer)
 
     def layout(self, contents: Contents, seat: Seat, *, owned: bool = False) -> ShardLayout:
         """What any seat holds, or only what it owns among its replica's ranks."""

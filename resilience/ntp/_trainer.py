@@ -13,7 +13,7 @@ from torch import nn
 
 from transport import Closed, PeerLost
 from transport._link import LEASE, Settings, check_seconds, registry
-from transport._runtime import IoThread, within
+from transport._runtime import IoThread, fault_point, within
 
 from .._collectives import CollectiveError
 from .._errors import GroupChanged
@@ -273,6 +273,7 @@ class Trainer:
             self._sync = None
 
     def _apply(self, core: Regrouping) -> None:
+        fault_point("step.committed")
         state, self._phase = self._present, self._phase.to(StepPhase.APPLYING)
         try:
             state.apply(core.pending)
@@ -323,6 +324,7 @@ class Trainer:
         return False
 
     def _begin(self, core: Regrouping, epoch: Epoch) -> None:
+        fault_point("epoch.beginning")
         members, me = epoch.seating[self._replica], core.membership.me
         seat = Seat(max(self._degrees), len(members), members.index(me.id))
         present = {replica: len(members) for replica, members in epoch.seating.items()}

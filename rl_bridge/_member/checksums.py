@@ -17,7 +17,7 @@ from resilience import Box
 from resilience._layout import PIECE_BYTES, Piece, tiles, whole
 from resilience._membership import Stamp
 from resilience._transfer import ShardBuffer
-from transport._runtime import DTYPES, Copies, bits, host_view, in_thread, is_lazy, msgpack
+from transport._runtime import DTYPES, Copies, bits, fault_point, host_view, in_thread, is_lazy, msgpack
 
 if TYPE_CHECKING:
     from .role import Role
@@ -131,11 +131,13 @@ def _read(memory: Readable, parts: list[CheckedPart], values: list[int], cancell
 
 def checksum(view: torch.Tensor, dtype: torch.dtype, cast_to: torch.dtype | None) -> int:
     """Of the elements in row-major order, as `dtype` and then as `cast_to`. It stages a few MiB at a time."""
+    fault_point("checksum.reading", view)
     state, box = xxhash.xxh3_64(), whole(view.shape)
     for tile in tiles(box, PIECE_BYTES // max(dtype.itemsize, (cast_to or dtype).itemsize)):
         values = part = view[tile.slices(box)]
         if not (part.is_cpu and part.dtype == dtype and part.is_contiguous()) or is_lazy(part):
             values = torch.empty(tile.shape, dtype=dtype, device="cpu")
+            fault_point("checksum.staging", values)
             Copies([(values, part)]).run()
         if cast_to:
             values = _one_nan(values.to(cast_to))

@@ -19,12 +19,10 @@ import torch
 
 from bench.hosts import enter
 from resilience import Dropped, GroupChanged, RunFinished
-from resilience._transfer import relay
 from rl_bridge import blocking
 from tests.chaos.leaks import usage
+from tests.fault_points import arm, freeze
 from transport import PeerLost
-from transport._runtime import inject
-from transport.backends import Chunk
 
 from . import weights
 
@@ -73,23 +71,14 @@ class _Process:
 
     def _instrument(self):
         """Arm the trap in transfers, and let weights this small be relayed too."""
-        views = Chunk.host_views
-
-        def host_views(chunk):
-            self.spring("transfer")
-            return views(chunk)
-
-        def count_relayed(whole):
-            self.tell("count", "reads from a relay" if whole else "relays given up")
-
-        Chunk.host_views, relay.LEAST_RELAYED = host_views, 1
-        self._points = contextlib.ExitStack()
-        for point, action in {
-            "relay.ended": count_relayed,
-            "one_sided.read": lambda: self.spring("transfer"),
-            "member.returning": lambda: self.tell("returning"),
-        }.items():
-            self._points.enter_context(inject(point, action))
+        arm("chunk.moving", lambda _: self.spring("transfer"))
+        arm("one_sided.before_read", lambda _: self.spring("transfer"))
+        arm("relay.chain", lambda chain: setattr(chain, "least_bytes", 1))
+        arm(
+            "relay.ended",
+            lambda whole: self.tell("count", "reads from a relay" if whole else "relays given up"),
+        )
+        arm("member.returning", lambda: self.tell("returning"))
 
     def tell(self, *event):
         with self._sending:
@@ -100,7 +89,7 @@ class _Process:
         if self.trap == where:
             self.trap = None
             self.tell("trapped", where)
-            signal.pthread_kill(threading.get_ident(), signal.SIGSTOP)
+            freeze()
 
     def interruptible(self, call, *args, **kwargs):
         """Ctrl-C gets through only in here, since it is not this harness that is under test."""

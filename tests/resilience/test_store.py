@@ -14,10 +14,10 @@ import torch
 
 from resilience._membership.store import check_url, connect
 from resilience._membership.store.base import Put, Txn
-from resilience._membership.store.etcd.gateway import Gateway
 from rl_bridge.blocking import Coordinator, Publisher, Subscriber
 from tests.etcd import Certificates, Etcd, free_ports
 from transport import AuthError, PeerLost, ProtocolError
+from transport._runtime import inject
 from transport._runtime.io_thread import IoThread
 
 
@@ -191,27 +191,56 @@ async def test_jobs_on_one_etcd_do_not_see_each_other(etcd):
 
 
 @on_engine
-async def test_a_watch_survives_compaction(etcd, monkeypatch):
-    url, stream, overtaken = etcd.url("compaction"), Gateway.stream, anyio.Event()
+async def test_a_watch_survives_compaction(etcd):
+    url, (node,), overtaken = etcd.url("compaction"), etcd.nodes, []
 
-    async def late_stream(self, path, *args):
-        if path == "watch":
-            await overtaken.wait()
-        async for message in stream(self, path, *args):
-            yield message
+    def overtake(path, request):
+        if (
+            path == "watch"
+            and request["create_request"]["start_revision"] > writer.revision
+            and not overtaken
+        ):
+            node.call("kv/deleterange", {"key": b"/rl-bridge/compaction/old"})
+            revision = node.call("kv/put", {"key": b"/rl-bridge/compaction/new"})["header"]["revision"]
+            node.call("kv/compaction", {"revision": revision})
+            overtaken.append(int(revision))
 
     async with opened(url) as writer:
         await writer.write({"old": Put(b"")})
-        monkeypatch.setattr(Gateway, "stream", late_stream)
-        async with opened(url) as slow:
-            await writer.write({"old": None})
-            await writer.write({"new": Put(b"")})
-            etcd.nodes[0].call("kv/compaction", {"revision": writer.revision})
-            overtaken.set()
-            assert await slow.reach(writer.revision) == {"new": b""}
-            assert slow.seen[-1].reset
-            await writer.write({"newer": Put(b"")})
-            assert set(await slow.reach(writer.revision)) == {"new", "newer"}
+        with inject("etcd.request", overtake):
+            async with opened(url) as slow:
+                await slow.step()
+                assert await slow.reach(overtaken[0]) == {"new": b""}
+                assert slow.seen[-1].reset
+                await writer.write({"newer": Put(b"")})
+                assert set(await slow.reach(writer.revision)) == {"new", "newer"}
+
+
+@on_engine
+async def test_a_renewal_that_a_frozen_node_passes_on_late_does_not_end_the_lease(etcd):
+    url, (node,), held_up = etcd.url("late"), etcd.nodes, []
+
+    def hold_up(path, request):
+        if path == "kv/txn":
+            held_up.append(request)
+            raise PeerLost("the node froze")
+
+    async with opened(url) as first:
+        lease = await first.store.grant(1)
+        await first.write({"kept": Put(b"", lease)})
+    async with opened(url) as second:
+        with inject("etcd.request", hold_up), pytest.raises(PeerLost):
+            await second.store.renew(lease)
+    async with opened(url) as m:
+        assert await m.store.renew(lease)
+        node.call("kv/txn", held_up[0])
+        node.call(
+            "lease/revoke", {"ID": held_up[0]["success"][-1]["request_put"]["lease"]}
+        )  # its pulse runs out
+        for _ in range(10):
+            assert await m.store.renew(lease)
+            await anyio.sleep(0.15)
+        assert "kept" in await m.write({"end": Put(b"")})
 
 
 @on_engine

@@ -2,20 +2,19 @@
 
 import contextlib
 import functools
-import os
-import signal
-import threading
+import itertools
 import time
 
 import torch
 
 from resilience import split
 from rl_bridge import Shard, blocking
+from tests.fault_points import arm, die, freeze
 from tests.procs import until
-from transport.backends import Chunk, _tcp
 
 MIB = 1 << 20
-LEASE = 1.5
+LEASE = 60  # no load on the machine runs it out
+SHORT_LEASE = 1.5  # for a member whose silence is to be noticed
 
 
 def full(version, mib=0, salt=0):
@@ -72,28 +71,24 @@ class _Rank:
     def each_chunk(self, action, after=0, seconds=0.0, until_exists=None):
         """Once `after` TCP chunks have moved: `slow` down, `die`, `freeze`, or `cut` the stream, once.
 
-        Chunks grow with the link's speed, so a large one counts as several of the smallest size.
+        Chunks grow with the link's speed, so a large one counts once for each MiB.
         """
-        original, count = Chunk.host_views, iter(range(1 << 60))
+        count = itertools.count()
 
-        def host_views(chunk):
-            indices = [next(count) for _ in range(max(1, chunk.nbytes // _tcp._CHUNK))]
+        def moving(chunk):
+            indices = [next(count) for _ in range(max(1, chunk.nbytes // MIB))]
             if after in indices:
                 self.parent.send("midway")
                 if action == "cut":
                     raise ConnectionResetError("cut by the test")
                 if action in ("die", "freeze"):
                     time.sleep(0.2)  # let what was sent arrive
-                    # To this thread: one sent to the process lets it go on sending for a moment.
-                    signal.pthread_kill(
-                        threading.get_ident(), signal.SIGKILL if action == "die" else signal.SIGSTOP
-                    )
+                    (die if action == "die" else freeze)()
             if indices[-1] >= after:
                 time.sleep(seconds)
                 until(lambda: until_exists is None or until_exists.exists())
-            return original(chunk)
 
-        Chunk.host_views = host_views
+        arm("chunk.moving", moving)
 
     def statistics(self):
         return self.member.statistics()
@@ -146,7 +141,7 @@ class Generator(_Rank):
     def spring(self, where):
         action = self.traps.pop(where, None)
         if action == "die":
-            os.kill(os.getpid(), signal.SIGKILL)
+            die()
         if action:
             raise RuntimeError(action)
 

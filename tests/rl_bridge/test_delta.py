@@ -128,9 +128,9 @@ def test_chains_of_deltas_under_random_layouts_skips_and_cuts(url, monkeypatch, 
     rng = random.Random(seed)
     torch.manual_seed(seed)
     monkeypatch.setattr(planner, "PIECE_BYTES", rng.choice([3000, 50_000, 1 << 22]))
-    monkeypatch.setattr("resilience._transfer.relay.LEAST_RELAYED", 0)
     source, count, dim = model(0), rng.randint(1, 3), rng.choice([0, -1])
     with contextlib.ExitStack() as stack:
+        stack.enter_context(inject("relay.chain", lambda chain: setattr(chain, "least_bytes", 0)))
         groups = []
         layouts = [(rng.randint(1, 3), rng.choice([0, 1, -1])) for _ in range(2)]
         for name, (degree, split_on) in enumerate([*layouts, layouts[0]]):

@@ -13,11 +13,12 @@ import rl_bridge
 from resilience._membership import JobService
 from resilience._membership.team import _Join
 from rl_bridge.blocking import Coordinator, Publisher, Subscriber
+from tests.fault_points import once
 from tests.procs import until
 from tests.rl_bridge.actors import blank, full, holds, trainer_part
 from transport import PeerLost
 from transport._link.connection import Connection
-from transport._runtime.copies import Copies
+from transport._runtime import inject
 from transport._runtime.io_thread import IoThread
 
 
@@ -67,23 +68,20 @@ async def test_leaving_twice_at_once_does_not_stop_the_other_members(url):
 
 
 @pytest.mark.parametrize("presses", [1, 2, 3])
-def test_ctrl_c_is_raised_only_after_the_last_write(url, monkeypatch, presses):
-    seen, run = [], Copies.run
+def test_ctrl_c_is_raised_only_after_the_last_write(url, presses):
+    seen = []
 
-    def interrupted(copies):
+    def interrupted():
         for _ in range(presses):
             os.kill(os.getpid(), signal.SIGINT)
             time.sleep(0.1)
-        run(copies)
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with Publisher(url) as publisher, Subscriber(url, blank(), on_apply=seen.append) as subscriber:
             publisher.publish(full(1), version=1)
-            with monkeypatch.context() as patch:
-                patch.setattr(Copies, "run", interrupted)
-                with pytest.raises(KeyboardInterrupt):
-                    subscriber.sync(timeout=10)
+            with inject("copies.starting", interrupted), pytest.raises(KeyboardInterrupt):
+                subscriber.sync(timeout=10)
             assert (holds(subscriber.weights, 1), subscriber.version, seen) == (True, 1, [1])
             publisher.publish(full(2), version=2)
             assert subscriber.sync(timeout=10) == 2
@@ -91,18 +89,11 @@ def test_ctrl_c_is_raised_only_after_the_last_write(url, monkeypatch, presses):
         signal.signal(signal.SIGINT, previous)
 
 
-def test_ctrl_c_just_as_a_call_reaches_the_engine_withdraws_it(url, monkeypatch):
-    soon = IoThread.soon
-
-    def interrupted(*args):
-        monkeypatch.undo()
-        soon(*args)
-        signal.raise_signal(signal.SIGINT)
-
+def test_ctrl_c_just_as_a_call_reaches_the_engine_withdraws_it(url):
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with Publisher(url) as publisher, Subscriber(url, blank()) as subscriber:
-            monkeypatch.setattr(IoThread, "soon", interrupted)
+            once("call.sent", lambda: signal.raise_signal(signal.SIGINT))
             with pytest.raises(KeyboardInterrupt):
                 subscriber.sync()
             with pytest.raises(TimeoutError):  # and not "another fetch or sync is waiting"

@@ -17,7 +17,6 @@ from rl_bridge.blocking import Publisher, Subscriber
 from tests.rl_bridge.actors import MIB, blank, full, holds
 from transport import PeerLost
 from transport._runtime import inject
-from transport.backends._tcp import Tcp
 
 
 def _count_calls(parent, url, options, staging):
@@ -181,21 +180,18 @@ def test_a_trainer_that_pauses_in_a_read_does_not_make_its_reader_slow(cluster):
 
 
 @pytest.mark.parametrize("staging", [True, False])
-def test_memory_that_a_failed_read_may_still_write_is_never_used_again(url, monkeypatch, staging):
-    recv, abandoned = Tcp.recv, []
+def test_memory_that_a_failed_read_may_still_write_is_never_used_again(url, staging):
+    abandoned, target = [], blank()
 
-    def one_sided(self, payload):
+    def one_sided(payload):
         if len(abandoned) < version - 1:
             payload.buffer.abandoned = True
             abandoned.append(payload.buffer)
             raise PeerLost("a read that cannot be cancelled")
-        recv(self, payload)
-        for buffer in abandoned:
-            buffer.tensor.fill_(7)
 
-    monkeypatch.setattr(Tcp, "recv", one_sided)
-    target = blank()
     with (
+        inject("tcp.receiving", one_sided),
+        inject("copies.starting", lambda: [buffer.tensor.fill_(7) for buffer in abandoned]),
         Subscriber(url, target, staging=staging) as subscriber,
         Publisher(url, backend="tcp", delta=False) as publisher,
     ):

@@ -17,7 +17,7 @@ from resilience import GroupChanged, RunFinished
 from rl_bridge.blocking import Publisher, Subscriber
 from tests.procs import until
 from tests.rl_bridge.actors import blank, full, holds, trainer_part
-from transport._runtime.copies import Copies
+from transport._runtime import inject
 
 
 @contextlib.contextmanager
@@ -90,25 +90,25 @@ async def test_a_trainer_that_blocks_its_loop_for_longer_than_the_lease_stays_an
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("native", [False, True])
-async def test_an_apply_that_has_begun_ends_whole_when_cancelled(url, monkeypatch, native):
-    weights, seen, began, run = blank(), [], threading.Event(), Copies.run
+async def test_an_apply_that_has_begun_ends_whole_when_cancelled(url, native):
+    weights, seen, began = blank(), [], threading.Event()
     async with (
         rl_bridge.Subscriber(url, weights, on_apply=seen.append) as subscriber,
         rl_bridge.Publisher(url) as publisher,
     ):
         update = await publisher.publish(full(1), version=1)
         staged = await subscriber.fetch()
-        monkeypatch.setattr(Copies, "run", lambda self: (began.set(), time.sleep(0.2), run(self)))
         scope = anyio.CancelScope()
 
         async def apply():
             with scope:
                 await staged.apply()
 
-        task = asyncio.create_task(apply())
-        await asyncio.to_thread(began.wait)
-        (task if native else scope).cancel()
-        await asyncio.wait([task])
+        with inject("copies.starting", lambda: (began.set(), time.sleep(0.2))):
+            task = asyncio.create_task(apply())
+            await asyncio.to_thread(began.wait)
+            (task if native else scope).cancel()
+            await asyncio.wait([task])
         assert (holds(weights, 1), seen, subscriber.version) == (True, [1], 1)
         assert (await update.wait(10)).delivered == [subscriber.group]
 

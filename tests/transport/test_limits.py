@@ -21,6 +21,7 @@ from resilience import LayoutError
 from resilience._layout.layout import Entry, ShardLayout
 from resilience._membership.store.etcd import gateway
 from resilience._transfer import delta
+from tests.fault_points import tune
 from tests.transport.local import MIB, full
 from tests.transport.wires import begin, raw_sender
 from transport._channel import listener as listening
@@ -59,7 +60,7 @@ def _listen(parent, recursion_limit=1000, handshake_seconds=120, lease=120):
                     except transport.TransportError as error:
                         parent.send(error)
 
-    _server.HANDSHAKE_SECONDS = handshake_seconds
+    tune(_server, "HANDSHAKE_SECONDS", handshake_seconds)
     sys.setrecursionlimit(recursion_limit)
     _descriptors()
     _cap()
@@ -157,7 +158,7 @@ def _ignore(parent):
         parent.send(server.address)
         await anyio.sleep_forever()
 
-    _connection._MAX_BACKLOG = MIB
+    tune(_connection, "_MAX_BACKLOG", MIB)
     server = _server.Server(b"", 120, {wire.Service.CHANNEL: handler})
     _cap()
     anyio.run(main)

@@ -21,6 +21,7 @@ import torch
 import transport
 from bench.hosts import Network, enter
 from tests import ROOT
+from tests.fault_points import freeze, tune
 from tests.procs import until
 from tests.rl_bridge import actors
 from tests.rl_bridge.actors import Cluster
@@ -48,14 +49,14 @@ class Generator(actors.Generator):
         """Freeze that process just before the next read begins."""
         sources = [psutil.Process(pid)]
 
-        def freeze(ranges):
+        def freeze_source(ranges):
             if sources:
                 sources[0].suspend()
                 until(lambda: sources[0].status() == psutil.STATUS_STOPPED)
                 sources.clear()
 
         relayed = []
-        with inject("one_sided.before_read", freeze), inject("relay.ended", relayed.append):
+        with inject("one_sided.before_read", freeze_source), inject("relay.ended", relayed.append):
             return self.sync(), relayed
 
 
@@ -105,8 +106,8 @@ def _freeze_before_reading(parent):
                 with pytest.raises(transport.PeerLost):
                     await receiver.recv()
 
-    once = [signal.SIGSTOP]
-    with inject("one_sided.before_read", lambda ranges: once and os.kill(os.getpid(), once.pop())):
+    pending = [freeze]
+    with inject("one_sided.before_read", lambda ranges: pending and pending.pop()()):
         anyio.run(main)
 
 
@@ -196,9 +197,10 @@ def _auto_beside_a_device(parent, host, folder, ip, device, lacking):
     (folder / device / "ports/1").mkdir(parents=True)
     (folder / device / "ports/1/state").write_text("4: ACTIVE")
     (folder / "uverbs0").touch()
-    _rdma.SYSFS = _rdma.DEVICES = folder
+    tune(_rdma, "SYSFS", folder)
+    tune(_rdma, "DEVICES", folder)
     registry.load("shm").rank = None  # as between two hosts
-    _rdma.LEAST_LOCKABLE = 4096
+    tune(_rdma, "LEAST_LOCKABLE", 4096)
     if lacking == "lockable memory":
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (0, 0))
         assert ctypes.CDLL(None).unshare(0x10000000) == 0  # CLONE_NEWUSER: root may pass the limit

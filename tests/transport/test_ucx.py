@@ -25,9 +25,10 @@ import torch
 
 import transport
 from tests import ROOT
+from tests.fault_points import arm, tune
 from tests.procs import until
 from transport._link import registry
-from transport.backends import Chunk, Payload
+from transport.backends import Payload
 from transport.backends._ucx import Ucx, library
 from transport.backends._ucx.listener import UcxListener
 
@@ -171,8 +172,8 @@ def test_a_peer_that_dies_while_ucx_connects_is_an_error(spawn):
 
 def _copies_made(parent, host):
     calls = []
-    for method in (Chunk.pack, Chunk.unpack):
-        setattr(Chunk, method.__name__, lambda *args, m=method: (calls.append(m.__name__), m(*args)))
+    arm("chunk.pack", lambda _: calls.append("pack"))
+    arm("chunk.unpack", lambda _: calls.append("unpack"))
     source = samples.noise(21 * MIB, 1)
     cuts, other_cuts = [3 * MIB + 1, 7 * MIB, 11 * MIB - 1], [5 * MIB + 3, 16 * MIB - 3]
     made = []
@@ -193,16 +194,15 @@ def test_contiguous_ranges_are_not_copied_and_the_two_ends_may_cut_them_differen
 
 def _cut_off(parent):
     source, target = samples.noise(48 * MIB, 1), torch.zeros(48 * MIB, dtype=torch.uint8)
-    payload, pack = Payload([target]), Chunk.pack
+    payload = Payload([target])
     with opened() as (sender, receiver, pool):
 
-        def stall(chunk, buffer):
+        def stall(chunk):
             if chunk.offset == 32 * MIB:
                 receiver.abort()
                 received.exception()
-            pack(chunk, buffer)
 
-        Chunk.pack = stall
+        arm("chunk.pack", stall)
         received = pool.submit(receiver.recv, payload)
         with pytest.raises(transport.PeerLost):
             sender.send(Payload([torch.stack([source, source], 1)[:, 0]]))
@@ -218,18 +218,17 @@ def test_a_transfer_that_is_cut_off_marks_what_has_landed(spawn):
 
 def _abandon_sends(parent):
     source = torch.ones(32 * MIB, dtype=torch.uint8)
-    unpack, descriptors = Chunk.unpack, []
+    descriptors = []
     for _ in range(3):
         with opened() as (sender, receiver, pool):
             sent = pool.submit(sender.send, Payload([source]))
 
-            def stall(chunk, buffer, sender=sender, sent=sent):
+            def stall(chunk, sender=sender, sent=sent):
                 time.sleep(0.03)  # the sender fills its queue
                 sender.abort()
                 sent.exception()
-                unpack(chunk, buffer)
 
-            Chunk.unpack = stall
+            arm("chunk.unpack", stall)
             with pytest.raises((transport.PeerLost, OSError)):
                 receiver.recv(Payload(torch.empty_like(source).split(4096)))
             assert isinstance(sent.exception(), transport.PeerLost)
@@ -258,13 +257,10 @@ def _cpu_while_waiting(parent):
         received.result()
 
         # A receiver that stops in mid-transfer leaves the sender with a full queue.
-        unpack = Chunk.unpack
-
-        def stall(chunk, buffer):
+        def stall(chunk):
             shares["send stalled"] = shares.get("send stalled") or share_of_a_core()
-            unpack(chunk, buffer)
 
-        Chunk.unpack = stall
+        arm("chunk.unpack", stall)
         move((sender, receiver, pool), [source], target.split(4096))
     return shares
 
@@ -416,7 +412,7 @@ def test_without_ucxx_the_error_has_the_install_line_of_the_pinned_version(monke
 def _auto(parent, folder, port_state, system):
     (folder / "mlx5_0/ports/1").mkdir(parents=True)
     (folder / "mlx5_0/ports/1/state").write_text(port_state)
-    library._SYSFS = folder
+    tune(library, "_SYSFS", folder)
     if system:  # a wheel with the module passes the cheap checks, as a system UCX does
         library.load()
         (folder / "lib/ucx").mkdir(parents=True)

@@ -13,7 +13,7 @@ from typing import TypeVar
 import anyio
 import psutil
 
-from .._runtime import AuthError, NobodyListens, PeerLost, TransportError, descriptors, in_thread
+from .._runtime import AuthError, NobodyListens, PeerLost, TransportError, descriptors, fault_point, in_thread
 from . import tls as _tls
 from . import users, wire
 
@@ -99,6 +99,7 @@ async def dial(
     address: str, service: enum.IntEnum, token: bytes, patience: float, peer: str
 ) -> socket.socket:
     """A connected socket whose peer has proved the token, or without one is of the same user."""
+    fault_point("link.dialing", service)
     with anyio.move_on_after(patience):
         try:
             tls = _tls.configured()

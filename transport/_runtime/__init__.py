@@ -12,7 +12,7 @@ from .errors import (
     ProtocolError,
     TransportError,
 )
-from .faults import fault_point, inject
+from .faults import async_fault_point, fault_point, inject
 from .io_thread import IoThread, Undo, current, finished
 from .memory import CPU, Buffer, empty, host_view, map_fd, memfd, move, offsets
 from .ranges import RangeTable
@@ -42,6 +42,7 @@ __all__ = [
     "TransportError",
     "Undo",
     "as_tensor",
+    "async_fault_point",
     "bits",
     "cuda",
     "current",

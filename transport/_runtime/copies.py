@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .cuda import Pair, pieces, pinning, streams
+from .faults import fault_point
 from .tensors import bits, is_lazy
 
 _COPIED_BITWISE_ON_CPU = {torch.bfloat16, torch.float16, torch.float32}
@@ -83,6 +84,7 @@ class Copies:
 
     def run(self) -> None:
         """Copy, and return when every byte has landed."""
+        fault_point("copies.starting")
         # Inference mode may write to parameters and to tensors that were made in it.
         with torch.inference_mode(), contextlib.ExitStack() as stack:
             for index in sorted(self._gpus):

@@ -22,6 +22,7 @@ import anyio
 import anyio.lowlevel
 
 from . import descriptors
+from .faults import fault_point
 from .recorder import Dumper
 from .workers import Workers
 
@@ -168,6 +169,7 @@ class IoThread:
         news: queue.SimpleQueue[bool] = queue.SimpleQueue()  # True for Ctrl-C, and False for the call's end
         with _ctrl_c_held(news):
             call = _Call(self, function, undo)
+            fault_point("call.sent")
             call.future.add_done_callback(lambda _: news.put(False))
             try:
                 if news.get():

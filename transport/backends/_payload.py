@@ -7,7 +7,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._runtime import Buffer, Copies, RangeTable, flat_range, host_view, is_lazy, move, offsets, typed
+from .._runtime import (
+    Buffer,
+    Copies,
+    RangeTable,
+    fault_point,
+    flat_range,
+    host_view,
+    is_lazy,
+    move,
+    offsets,
+    typed,
+)
 
 _MAX_VIEWS = 64  # past this, packing beats a vectored call
 _FEW_RANGES = 12  # past this, one prepared copy beats a call for each range
@@ -106,6 +117,7 @@ class Chunk:
 
     def host_views(self) -> list[memoryview] | None:
         """The chunk's own memory, if it is a few contiguous host ranges. Otherwise pack or unpack it."""
+        fault_point("chunk.moving", self)
         ranges = self.host_ranges(_MAX_VIEWS)
         return [host_view(address, size) for address, size in ranges] if ranges else None
 
@@ -122,6 +134,7 @@ class Chunk:
 
     def pack(self, buffer: torch.Tensor) -> None:
         """Copy the chunk to the start of a uint8 buffer on any device. Complete on return."""
+        fault_point("chunk.pack", self)
         if buffer.is_cpu:
             base = self._base(buffer)
             for place, address, size in self._dense:
@@ -131,6 +144,7 @@ class Chunk:
 
     def unpack(self, buffer: torch.Tensor) -> None:
         """Fill the chunk from the start of a uint8 buffer on any device. Complete on return."""
+        fault_point("chunk.unpack", self)
         if buffer.is_cpu:
             base = self._base(buffer)
             for place, address, size in self._dense:

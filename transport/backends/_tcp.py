@@ -11,7 +11,17 @@ from collections.abc import Callable, Sequence
 import torch
 import xxhash
 
-from .._runtime import CPU, BackendUnavailable, Buffer, PeerLost, ProtocolError, descriptors, empty, host_view
+from .._runtime import (
+    CPU,
+    BackendUnavailable,
+    Buffer,
+    PeerLost,
+    ProtocolError,
+    descriptors,
+    empty,
+    fault_point,
+    host_view,
+)
 from ._base import Backend, Setup
 from ._payload import Chunk, Payload
 from ._pipe import tune_if_local
@@ -45,6 +55,7 @@ class Tcp(Backend):
         self._deal(payload, functools.partial(_Stream.send, buffer=payload.buffer))
 
     def recv(self, payload: Payload) -> None:
+        fault_point("tcp.receiving", payload)
         self._deal(payload, _Stream.recv)
 
     def _deal(self, payload: Payload, work: "Callable[[_Stream, Sequence[Chunk]], None]") -> None:

@@ -10,7 +10,7 @@ import msgspec
 
 from transport import PeerLost, TransportError
 from transport._link import LEASE, Connection, Server, wire
-from transport._runtime import Signal, Tasks
+from transport._runtime import Signal, Tasks, fault_point
 
 from ..._services import JobService
 from .base import QUIET, Record, Store, StoreChanges, Txn
@@ -169,7 +169,10 @@ class EmbeddedStore(Store):
         return bool((await self._ask(_Renew(lease))).value)
 
     async def commit(self, txn: Txn) -> int | None:
-        return (await self._ask(_Commit(txn))).value
+        fault_point("store.committing")
+        revision = (await self._ask(_Commit(txn))).value
+        fault_point("store.committed")
+        return revision
 
     @property
     def backlog(self) -> int:

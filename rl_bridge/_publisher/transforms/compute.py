@@ -11,7 +11,7 @@ import torch
 from resilience import Box
 from resilience._layout import SCALES, scale_box, whole
 from resilience._transfer import ShardBuffer
-from transport._runtime import in_thread
+from transport._runtime import fault_point, in_thread
 from transport._runtime.cuda import streams
 
 from ..._weights import Factor, Trained
@@ -100,6 +100,7 @@ class Computation:
 
     def _offered_factors(self) -> Posts:
         """Copies, since the trainer goes on while a slower rank still needs them."""
+        fault_point("transform.computing")
         return {
             key: [(s.box, s.tensor.to("cpu", copy=True)) for s in factor.shards if s.tensor.numel()]
             for key, factor in self._factors.items()

@@ -17,7 +17,7 @@ from resilience._layout import Piece, ShardLayout, planner
 from resilience._membership import JobService, Membership, View
 from transport import PeerLost, ProtocolError
 from transport._link import Connection
-from transport._runtime import DTYPES, in_thread, together, unless
+from transport._runtime import DTYPES, async_fault_point, in_thread, together, unless
 
 from .channels import PartChannels
 from .contributions import Board, Enrol, Offerers, Parts, Pull, Request, Who, pulled, replies
@@ -96,6 +96,7 @@ class Exchange:
             raise LayoutError(*moved.args) from None
 
     async def aclose(self) -> None:
+        await async_fault_point("exchange.closing")
         while self._connections:
             with anyio.CancelScope(shield=True):
                 await self._connections.popitem()[1].aclose()

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import os
-import signal
 import threading
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +10,7 @@ import torch
 
 from resilience import ntp
 from rl_bridge import models
+from tests.fault_points import arm, die
 from tests.procs import until
 from tests.rl_bridge.models import tiny
 
@@ -70,10 +69,6 @@ def reference(run, sizes=None):
     return losses, {name: p.grad for name, p in model.named_parameters()}, model.state_dict()
 
 
-def die(*_):
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
 class Rank:
     """`fault` is a phase, the step in which it comes, and what happens then."""
 
@@ -81,6 +76,8 @@ class Rank:
         self.run, self.fault, self.trainer = run, fault, None
         self.losses, self.degrees, self.gradients, self.attempts, self.sizes = {}, {}, {}, 0, {}
         self.config = run.config
+        arm("vote.starting", lambda: self.reach("commit: not begun"))
+        arm("vote.last_sum", lambda: self.reach("commit: others may have finished"))
         options = {"bucket_bytes": 6000, "timeout": 60, "batch": BATCH} | run.options
         splits = models.splits(self.config)
         self.trainer = ntp.Trainer(
@@ -112,20 +109,6 @@ class Rank:
         if self.run.clip:
             step.clip_grad_norm(self.run.clip)
         self.gradients = {name: p.grad.cpu().numpy().copy() for name, p in step.model.named_parameters()}
-        if self.fault and self.fault[0].startswith("commit"):
-            self._watch_commit(step._groups.model)
-
-    def _watch_commit(self, group):
-        """The commit is a sum in the replica, one across replicas, and a second in the replica."""
-        phases = iter(["commit: not begun", "commit: others may have finished"])
-
-        def all_reduce(tensor):
-            self.reach(next(phases))
-            return type(group).all_reduce(group, tensor)
-
-        group.all_reduce = all_reduce
-        if self.trainer.steps < self.fault[1]:
-            del group.all_reduce
 
     def step(self):
         trainer = self.trainer
@@ -196,17 +179,6 @@ def after(seconds):
 def start(spawn, url, run, faults=None, main=train):
     seats = [(replica, rank) for replica, degree in enumerate(run.degrees) for rank in range(degree)]
     return {seat: spawn(main, url, run, *seat, (faults or {}).get(seat)) for seat in seats}
-
-
-def once(owner, name, instead):
-    """The next call goes to `instead`, which is given a function that makes it after all."""
-    real = getattr(owner, name)
-
-    def replacement(*arguments):
-        setattr(owner, name, real)
-        return instead(lambda: real(*arguments))
-
-    setattr(owner, name, replacement)
 
 
 def barrier(trainer):

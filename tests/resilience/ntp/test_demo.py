@@ -19,7 +19,6 @@ from rich.console import Console
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
-from resilience.ntp._state import TrainingState
 from rl_bridge._tools.cli import app
 from rl_bridge._tools.demo.messages import DemoError, Job
 from rl_bridge._tools.demo.ntp import charts as _charts
@@ -27,6 +26,7 @@ from rl_bridge._tools.demo.ntp import rank as _rank
 from rl_bridge._tools.demo.ntp import story as _story
 from rl_bridge._tools.demo.ntp.rank import Script, Stepped
 from rl_bridge._tools.procs import ChildError, Supervisor
+from tests.fault_points import arm
 from tests.rl_bridge.models import tiny
 
 ROW = re.compile(r"^ +\d+ +(\d+\|\d+) +(\d+\|\d+) +([\d.]+) ", re.MULTILINE)
@@ -124,14 +124,12 @@ def test_at_tp_1_the_whole_replica_is_lost_and_comes_back(story, folder, capsys)
 
 def train_forgetfully(parent, job: Job, script: Script, replica, rank, doomed):
     """A rank whose rebuilt optimizer has the wrong decay for its first moment."""
-    adopt = TrainingState.adopt
 
-    def forget(self, contents, source):
-        adopt(self, contents, source)
-        if any(item.key for item in contents.items):
-            self.optimizer.param_groups[0]["betas"] = 0.8, 0.999
+    def forget(optimizer):
+        if optimizer.state:
+            optimizer.param_groups[0]["betas"] = 0.8, 0.999
 
-    TrainingState.adopt = forget
+    arm("state.adopted", forget)
     return _rank.train(parent, job, script, replica, rank, doomed)
 
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from resilience import ntp
-from resilience.ntp._groups import ProcessGroups
 from rl_bridge.blocking import Publisher, Subscriber
+from tests.fault_points import die, once
 from tests.procs import until
-from tests.resilience.ntp.rig import Rank, Run, barrier, die, once, reference, start, start_all
+from tests.resilience.ntp.rig import Rank, Run, barrier, reference, start, start_all
 from transport import PeerLost
 
 from . import mlp
@@ -56,14 +56,13 @@ def publish_as_some_miss_the_commit(parent, url, seat):
         trainer.on_regroup(publisher.reconfigure)
         me, outcomes = trainer.rank, {}
 
-        def lose_it_and_a_rank(call):
-            call()
+        def lose_it_and_a_rank(_):
             until(lambda: trainer._core.ended)
             raise ntp.CollectiveError("lost")
 
         while trainer.steps < 5:
             if (me, trainer.steps) == (0, 2):
-                once(ProcessGroups, "total", lose_it_and_a_rank)
+                once("vote.counted", lose_it_and_a_rank)
             trainer.step(mlp.compute)
             update = publisher.publish(trainer.shards(), version=trainer.steps)
             if me and trainer.steps == 3:

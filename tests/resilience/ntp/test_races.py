@@ -9,6 +9,7 @@ import types
 import weakref
 from datetime import timedelta
 
+import anyio
 import numpy as np
 import pytest
 import torch
@@ -20,12 +21,11 @@ from resilience import GroupChanged, LayoutError, RunFinished, _collectives, ntp
 from resilience._membership.records import MEETING
 from resilience.ntp import _regrouping
 from resilience.ntp._epochs import seating
-from resilience.ntp._groups import ProcessGroups
-from resilience.ntp._regrouping import Regrouping
 from rl_bridge.blocking import Coordinator, Job
 from tests.chaos.leaks import usage
+from tests.fault_points import arm, die, once, tune
 from tests.procs import until
-from tests.resilience.ntp.rig import barrier, die, once, start_all
+from tests.resilience.ntp.rig import barrier, start_all
 
 from . import mlp
 
@@ -42,8 +42,7 @@ def train(parent, url, seat):
         return run(trainer)
 
 
-def lose_the_answer(call):
-    call()
+def lose_the_answer(*_):
     raise ntp.CollectiveError("the last message of the commit was lost")
 
 
@@ -60,16 +59,16 @@ def stumbling(times):
 def roll_forward(parent, url, seat):
     attempts = []
 
-    def only_the_first_hears(call):
-        answer = call()
+    def only_the_first_hears(_):
         barrier(trainer)
-        return lose_the_answer(list) if seat["rank"] else answer
+        if seat["rank"]:
+            lose_the_answer()
 
     def compute(step):
         attempts.append(step.index)
         mlp.compute(step)
         if step.index in (2, STEPS - 1):
-            once(ProcessGroups, "total", only_the_first_hears)
+            once("vote.counted", only_the_first_hears)
 
     with mlp.trainer_for(url, **seat) as trainer:
         return run(trainer, compute=compute), attempts
@@ -88,12 +87,11 @@ def apply_and_die(parent, url, seat):
             run(trainer, 3)
             die()
 
-        def lose_it_and_the_other(call):
-            call()
+        def lose_it_and_the_other(_):
             until(lambda: trainer._core.ended)
             raise ntp.CollectiveError("lost")
 
-        once(ProcessGroups, "total", lose_it_and_the_other)
+        once("vote.counted", lose_it_and_the_other)
         return losses + run(trainer)
 
 
@@ -102,13 +100,13 @@ def test_a_step_that_only_a_dead_rank_applied_runs_again(spawn, url):
 
 
 def interrupted(parent, url, seat):
-    def interrupt(_):
+    def interrupt():
         raise KeyboardInterrupt
 
     with mlp.trainer_for(url, **seat) as trainer:
         run(trainer, 2)
         if seat["replica"]:
-            once(ntp.Trainer, "_apply", interrupt)
+            once("step.committed", interrupt)
             with pytest.raises(KeyboardInterrupt):
                 trainer.step(mlp.compute)
         losses = {}
@@ -125,20 +123,22 @@ def test_ctrl_c_between_commit_and_update_does_not_leave_a_rank_behind(spawn, ur
 
 
 def test_a_commit_that_gives_garbage_applies_nothing(url):
+    def garble(sums):
+        sums[:] = [0.0] * len(sums)
+
     with mlp.trainer_for(url) as trainer:
-        once(ProcessGroups, "total", lambda call: [0.0 for _ in call()])
+        once("vote.counted", garble)
         assert run(trainer) == EXPECTED
 
 
 def miss_the_start(parent, url, seat):
-    async def and_yet_fail(call):
-        await call()
+    def and_yet_fail():
         raise GroupChanged("it ended just as the last rank became ready")
 
     with mlp.trainer_for(url, **seat) as trainer:
         losses = run(trainer, 2)
         if seat["rank"]:
-            once(Regrouping, "_while_it_lasts", and_yet_fail)
+            once("regrouping.all_ready", and_yet_fail)
         return losses + run(trainer, compute=stumbling(seat["rank"]))
 
 
@@ -153,7 +153,7 @@ def diverge(parent, url, seat):
 
     with mlp.trainer_for(url, **seat) as trainer:
         if seat["rank"]:
-            once(ProcessGroups, "total", lose_the_answer)
+            once("vote.counted", lose_the_answer)
         losses, membership = run(trainer, 2, compute), trainer._core.membership
         return losses, membership.roster.members[membership.me.id] == membership.me
 
@@ -250,13 +250,7 @@ def test_a_job_starts_again_among_the_records_of_a_dead_one(spawn, url, degrees)
 
 def one_job_after_another(parent, url, seat):
     if seat["rank"]:
-        leave = Regrouping.leave
-
-        async def slowly(*arguments):
-            await _regrouping.anyio.sleep(0.2)
-            await leave(*arguments)
-
-        Regrouping.leave = slowly
+        arm("regrouping.leaving", lambda: anyio.sleep(0.2))
     return [train(parent, url, seat) for _ in range(2)]
 
 
@@ -292,14 +286,13 @@ def form_slowly(parent, url, seat):
         def keys():
             return [key for key in list(core.membership.roster.records) if core.epoch.scope in key]
 
-        def until_the_others_keys_are_gone(call):
+        def until_the_others_keys_are_gone():
             until(keys)
             parent.send("forming")
             until(lambda: not keys())
-            return call()
 
         if seat["replica"]:
-            once(ntp.Trainer, "_begin", until_the_others_keys_are_gone)
+            once("epoch.beginning", until_the_others_keys_are_gone)
         return losses + run(trainer)
 
 
@@ -330,11 +323,7 @@ def test_a_first_replica_that_never_loads_is_named(spawn, url):
 def test_a_start_without_its_store_ends():
     coordinator = Coordinator().__enter__()
 
-    async def without_the_store(call):
-        await _regrouping.anyio.to_thread.run_sync(coordinator.__exit__, None, None, None)
-        return await call()
-
-    once(Regrouping, "meet", without_the_store)
+    once("regrouping.meeting", lambda: anyio.to_thread.run_sync(coordinator.__exit__, None, None, None))
     with pytest.raises(TimeoutError, match="training cannot begin"):
         mlp.trainer_for(coordinator.url, timeout=1).__enter__()
 
@@ -346,17 +335,19 @@ def long_outage(parent, url, seat):
             parent.recv()
             return losses + run(trainer)
 
-        async def outage(call):
+        async def outage():
             """The store keeps its records, as etcd does, and is away for longer than `timeout`."""
             store = membership.store
-            _regrouping.time = types.SimpleNamespace(monotonic=lambda: time.monotonic() + 1000)
+            tune(_regrouping, "time", types.SimpleNamespace(monotonic=lambda: time.monotonic() + 1000))
             await store.aclose()
-            while membership.store in (store, None):
-                await call()
-            once(membership.changed, "wait", lambda call: parent.send("back") or call())
+            await membership.changed.until(lambda: membership.store not in (store, None))
+            once("regrouping.waiting", back)
+
+        async def back():
+            parent.send("back")
 
         trainer._core.end("a link was cut")
-        once(Regrouping, "_obstacle", lambda call: once(membership.changed, "wait", outage) or call())
+        once("regrouping.waiting", outage)
         return losses + run(trainer)
 
 
@@ -368,7 +359,7 @@ def test_nobody_is_dropped_for_the_time_that_the_store_was_away(spawn, url):
 
 def connect_to_the_dead(parent, path, rank):
     """Gloo picks which end listens, and only that one waits, so there are several groups."""
-    _collectives._GLOO_CONNECT = timedelta(seconds=0.2)
+    tune(_collectives, "_GLOO_CONNECT", timedelta(seconds=0.2))
 
     class Silent(Store):
         """It gives its address, and never hears the other's."""
@@ -415,8 +406,6 @@ def test_collectives_get_the_whole_timeout(spawn, url):
 
 
 def regroup_often(parent, url, seat):
-    gc.freeze()  # which makes measuring quick
-
     def held():
         until(lambda: len(trainer._core.membership.roster.members) == 3)
         return usage(), sum(key.startswith(MEETING) for key in list(trainer._core.membership.roster.records))

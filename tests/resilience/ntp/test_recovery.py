@@ -12,6 +12,7 @@ import pytest
 
 from resilience import Dropped, RunFinished, ntp
 from rl_bridge.blocking import Coordinator, Job
+from tests.fault_points import freeze
 from tests.procs import until
 from tests.resilience.ntp.rig import Rank, Run, after, assert_matches, start, train
 
@@ -94,10 +95,6 @@ def test_a_replica_below_min_degree_sits_out_and_returns(spawn, url):
     idle, *others = kill_and_replace(spawn, url, run, {(0, 0): ("backward", 2)})
     assert 3 not in idle.losses
     assert {result.degrees[3] for result in others} == {(0, 2)}
-
-
-def freeze(_):
-    os.kill(os.getpid(), signal.SIGSTOP)
 
 
 def test_a_frozen_rank_that_wakes_after_the_job_has_ended_is_told(spawn, url):

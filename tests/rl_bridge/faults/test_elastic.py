@@ -10,7 +10,7 @@ import torch.distributed as dist
 from resilience import Dropped, GroupChanged
 from rl_bridge import blocking
 from tests.procs import until
-from tests.rl_bridge.actors import Generator, blank, everyone, full, generator_part, holds
+from tests.rl_bridge.actors import SHORT_LEASE, Generator, blank, everyone, full, generator_part, holds
 
 
 def start(cluster, world_size, **options):
@@ -87,7 +87,7 @@ def test_ranks_left_on_two_versions_by_a_death_agree_again_without_the_trainer(c
 
 
 def test_a_frozen_rank_is_fenced_and_what_was_staged_is_void(cluster):
-    trainer, ranks = start(cluster, 3)
+    trainer, ranks = start(cluster, 3, lease=SHORT_LEASE)
     trainer.publish(2)
     everyone(ranks, "fetch")
     ranks[0].freeze()

@@ -1,5 +1,6 @@
 """Fixed groups and trainers that die, freeze, lag and fail, as real processes."""
 
+import contextlib
 import time
 
 import pytest
@@ -8,15 +9,15 @@ import torch
 from resilience import Dropped, GroupChanged
 from rl_bridge import blocking
 from tests.procs import until
-from tests.rl_bridge.actors import MIB, blank, everyone, full, holds
+from tests.rl_bridge.actors import LEASE, MIB, SHORT_LEASE, blank, everyone, full, holds
 from transport import PeerLost
-from transport._link import sockets
 from transport._link.wire import Service
+from transport._runtime import inject
 
 
 @pytest.mark.parametrize("when", ["between", "during"])
 def test_one_of_three_generators_is_killed_and_the_report_names_it(cluster, when):
-    options = {"backend": "tcp", "mib": 12, "lease": 60}  # only the closed connection can tell
+    options = {"backend": "tcp", "mib": 12}
     (trainer,) = cluster.trainers(**options)
     a, b, doomed = (cluster.group(name, **options)[0] for name in ("a", "b", "doomed"))
     trainer.publish(1)
@@ -59,7 +60,7 @@ def test_a_failed_apply_is_in_the_report_the_group_is_told_and_the_next_version_
 
 
 def test_only_the_frozen_generator_is_dropped_and_it_is_told_when_it_wakes(cluster):
-    options = {"backend": "tcp", "mib": 16}
+    options = {"backend": "tcp", "mib": 16, "lease": SHORT_LEASE}
     (trainer,) = cluster.trainers(**options)
     frozen, slow = (cluster.group(name, **options)[0] for name in ("frozen", "slow"))
     frozen.each_chunk("freeze", after=2)
@@ -79,7 +80,7 @@ def test_only_the_frozen_generator_is_dropped_and_it_is_told_when_it_wakes(clust
 
 
 def test_closing_does_not_outlast_a_frozen_generator(cluster):
-    (trainer,), (generator,) = cluster.trainers(linger=600), cluster.group("g")
+    (trainer,), (generator,) = cluster.trainers(linger=600), cluster.group("g", lease=SHORT_LEASE)
     generator.freeze()
     trainer.publish(1)
     trainer.close()  # the harness gives up long before the linger
@@ -90,16 +91,22 @@ def test_closing_does_not_outlast_a_frozen_generator(cluster):
 
 @pytest.mark.parametrize("fault", ["die", "freeze"])
 def test_a_trainer_lost_half_way_leaves_the_old_version_and_its_successor_is_followed(cluster, fault):
-    options = {"backend": "tcp", "mib": 16}
+    options = {"backend": "tcp", "mib": 16, "lease": SHORT_LEASE if fault == "freeze" else LEASE}
     trainers, (generator,) = cluster.trainers(2, **options), cluster.group("g", **options)
     everyone(trainers, "publish", 5)
     generator.sync()
     trainers[1].each_chunk(fault, after=4)
     everyone(trainers, "publish", 6)
-    generator.start("sync", timeout=1 if fault == "die" else 3)
-    assert "trainer rank 1" in trainers[0].wait().dropped["g"]
+
+    def report():
+        with pytest.raises(TimeoutError):
+            generator.sync(timeout=0.3)
+        with contextlib.suppress(TimeoutError):
+            return trainers[0].wait(0.01)
+
+    assert "trainer rank 1" in until(report).dropped["g"]
     with pytest.raises(TimeoutError, match="version 6"):
-        generator.result()
+        generator.sync(timeout=0.3)
     assert (generator.get("version"), generator.holds(5), generator.get("applied")) == (5, True, [5])
     for trainer in trainers:
         trainer.kill()
@@ -121,16 +128,18 @@ def test_a_cut_link_is_made_again_and_the_weights_wait_for_the_whole_version(clu
     assert trainer.wait().delivered == ["g"]
 
 
-def test_a_cut_while_a_link_opens_is_tried_again_and_not_blamed_on_the_backend(url, monkeypatch):
-    dial, cuts = sockets.dial, [PeerLost("reset by the test")] * 3
+def test_a_cut_while_a_link_opens_is_tried_again_and_not_blamed_on_the_backend(url):
+    cuts = [PeerLost("reset by the test")] * 3
 
-    async def flaky(address, service, *rest):
+    def cut(service):
         if service is Service.STREAM and cuts:
             raise cuts.pop()
-        return await dial(address, service, *rest)
 
-    monkeypatch.setattr(sockets, "dial", flaky)
-    with blocking.Subscriber(url, blank(), backend="tcp") as subscriber, blocking.Publisher(url) as publisher:
+    with (
+        inject("link.dialing", cut),
+        blocking.Subscriber(url, blank(), backend="tcp") as subscriber,
+        blocking.Publisher(url) as publisher,
+    ):
         publisher.publish(full(1), version=1)
         assert (subscriber.sync(timeout=20), holds(subscriber.weights, 1), cuts) == (1, True, [])
 
@@ -223,7 +232,7 @@ def test_a_snapshot_stays_whole_for_a_reader_whose_link_is_gone(url):
 
 @pytest.mark.parametrize(("max_snapshots", "first"), [(3, 1), (2, 5)])
 def test_a_slow_fetch_finishes_if_there_is_room_and_is_let_go_if_not(cluster, tmp_path, max_snapshots, first):
-    options = {"backend": "tcp", "mib": 4, "lease": 30}
+    options = {"backend": "tcp", "mib": 4}
     (trainer,), (slow,) = (
         cluster.trainers(max_snapshots=max_snapshots, **options),
         cluster.group("g", **options),
@@ -239,7 +248,7 @@ def test_a_slow_fetch_finishes_if_there_is_room_and_is_let_go_if_not(cluster, tm
 
 
 def test_a_rank_that_stays_slow_is_dropped_by_the_policy(cluster):
-    options = {"backend": "tcp", "mib": 8}
+    options = {"backend": "tcp", "mib": 8, "lease": SHORT_LEASE}  # which a slow read gets on top
     (trainer,) = cluster.trainers(min_rate=16 * MIB, **options)
     slow, quick = (cluster.group(name, **options)[0] for name in ("slow", "quick"))
     slow.each_chunk("slow", seconds=1)
@@ -289,11 +298,11 @@ def test_a_fixed_group_is_set_aside_until_its_rank_returns(cluster, lost):
 
 
 def test_a_replacement_waits_out_a_frozen_twin(cluster):
-    (old,), (generator,) = cluster.trainers(), cluster.group("g")
+    (old,), (generator,) = cluster.trainers(lease=SHORT_LEASE), cluster.group("g")
     old.publish(8)
     generator.sync()
     old.freeze()
-    (new,) = cluster.trainers(salt=1)
+    (new,) = cluster.trainers(salt=1, lease=SHORT_LEASE)
     new.publish(1)
     old.thaw()
     with pytest.raises(Dropped):

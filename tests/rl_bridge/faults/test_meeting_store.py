@@ -1,5 +1,6 @@
 """The `torch.distributed` store that an elastic group is given."""
 
+import contextlib
 import datetime
 import queue
 import random
@@ -10,7 +11,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from resilience._membership.store.embedded import EmbeddedStore
 from rl_bridge.blocking import Subscriber
 from transport import PeerLost
 from transport._runtime import inject
@@ -48,28 +48,24 @@ def operations(seed, count):
         )
 
 
-@pytest.mark.parametrize("lost", ["nothing", "answers", "requests"])
-def test_it_answers_as_torchs_own_store_does(stores, monkeypatch, lost):
-    commit, calls = EmbeddedStore.commit, []
+@pytest.mark.parametrize("lost_at", [None, "store.committing", "store.committed"])
+def test_it_answers_as_torchs_own_store_does(stores, lost_at):
+    calls = []
 
-    async def flaky(self, txn):
-        calls.append(txn)
-        fails = len(calls) % 2
-        revision = None if fails and lost == "requests" else await commit(self, txn)
-        if fails:
+    def cut_every_other():
+        calls.append(None)
+        if len(calls) % 2:
             raise PeerLost("the connection was cut")
-        return revision
 
-    if lost != "nothing":
-        monkeypatch.setattr(EmbeddedStore, "commit", flaky)
     # Through a prefix store, the calls come from C++, as those of a process group do.
     ours, theirs = (dist.PrefixStore("p", store) for store in (stores[0], dist.HashStore()))
     steps = [("add", "n", 1), ("compare_set", "a", "", "x"), ("delete_key", "a"), ("delete_key", "a")]
-    for name, *args in [*steps, *operations(0, 300 if lost == "nothing" else 12)]:
-        assert getattr(ours, name)(*args) == getattr(theirs, name)(*args), (name, args)
-        if name in ("set", "add"):
-            assert ours.get(args[0]) == theirs.get(args[0])
-    assert lost == "nothing" or len(calls) > len(steps)
+    with inject(lost_at, cut_every_other) if lost_at else contextlib.nullcontext():
+        for name, *args in [*steps, *operations(0, 12 if lost_at else 300)]:
+            assert getattr(ours, name)(*args) == getattr(theirs, name)(*args), (name, args)
+            if name in ("set", "add"):
+                assert ours.get(args[0]) == theirs.get(args[0])
+    assert not lost_at or len(calls) > len(steps)
 
 
 def test_racing_ranks_and_threads_each_get_their_own_count(stores):

@@ -5,12 +5,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from rl_bridge import blocking, models
-from rl_bridge._tools.procs import Supervisor
 from tests.rl_bridge.models.tiny import SMOL
 
 
 def generate(parent, url, rank, folder, tokens):
-    torch.set_num_threads(1)
     config, groups = transformers.AutoConfig.from_pretrained(folder), []
 
     def build(view):
@@ -40,17 +38,14 @@ def generate(parent, url, rank, folder, tokens):
             parent.send((subscriber.rank, wrong, boxes, logits.numpy().tobytes()))
 
 
-def test_every_shard_is_exact_and_the_logits_match_at_8_7_5_and_8_ranks(url, tmp_path):
-    with (
-        Supervisor([__name__, "transformers.models.llama.modeling_llama"]) as supervisor,
-        blocking.Publisher(url, lease=60, linger=0) as publisher,
-    ):
+def test_every_shard_is_exact_and_the_logits_match_at_8_7_5_and_8_ranks(url, spawn, tmp_path):
+    with blocking.Publisher(url, lease=60, linger=0) as publisher:
         model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
         model.requires_grad_(False).config.save_pretrained(tmp_path)
         tokens = transformers.AutoTokenizer.from_pretrained(SMOL).encode("The capital of France is")
 
         def start(*ranks):
-            return [supervisor.start(f"rank {r}", generate, url, r, str(tmp_path), tokens) for r in ranks]
+            return [spawn(generate, url, r, str(tmp_path), tokens) for r in ranks]
 
         def publish(version):
             weights = {name: tensor.bfloat16() for name, tensor in model.named_parameters()}

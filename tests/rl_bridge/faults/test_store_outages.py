@@ -101,7 +101,14 @@ class Running:
 
     def sync(self, update=None):
         update = update or self.publish()
-        until(lambda: all(version == self.version for version, *_ in self.step()))
+        try:
+            until(lambda: all(version == self.version for version, *_ in self.step()))
+        except TimeoutError as error:
+            error.add_note(
+                f"for version {self.version}, the generators say {self.step()} after {self.changes}"
+            )
+            update.wait(0.1)  # it raises what the trainer knows
+            raise
         return update.wait(20)
 
     def check_unharmed(self, update):

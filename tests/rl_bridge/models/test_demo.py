@@ -68,14 +68,14 @@ def test_it_trains_loses_a_rank_and_takes_a_replacement(demo):
     assert re.search(r"SIGKILL to rank 1: at TP 2.*a new rank 1 joins: at TP 3.*passed", output, re.DOTALL)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_leaves_no_process_behind(demo, number):
+def test_sigterm_leaves_no_process_behind(demo):
+    """Ctrl-C is tried on the same command with --ntp."""
     process = demo("--steps", "1000", "--tp", "2")
     assert any(re.match(r" +1 +2 ", line) for line in process.stdout), process.stderr.read()
     family = psutil.Process(process.pid).children(recursive=True)
     assert len(family) == 5
-    os.killpg(process.pid, number)  # As a terminal does.
-    assert process.wait(30) == 128 + number
+    os.killpg(process.pid, signal.SIGTERM)
+    assert process.wait(30) == 128 + signal.SIGTERM
     assert not [member for member in family if member.is_running()]
     assert "Traceback" not in process.stderr.read()
 

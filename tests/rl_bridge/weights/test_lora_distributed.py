@@ -1,6 +1,7 @@
 """LoRA and FP8 under FSDP2, tensor parallelism and DDP, in real Gloo processes."""
 
 import copy
+import gc
 import multiprocessing
 
 import peft
@@ -18,6 +19,7 @@ from transformers.pytorch_utils import Conv1D
 from rl_bridge import fp8_destinations
 from rl_bridge._publisher.transforms import recipe
 from rl_bridge.blocking import Publisher, Subscriber
+from tests.fault_points import tune
 from tests.procs import Child
 from tests.rl_bridge.weights.test_fp8 import quantised, wrong
 
@@ -66,6 +68,7 @@ def sharded(model, how, meshes):
 
 def fork_ranks(parent, store):
     """From one process, so that peft is imported once."""
+    gc.freeze()
     for rank in range(1, WORLD):
         multiprocessing.get_context("fork").Process(target=serve, args=(None, rank, store)).start()
     serve(parent, 0, store)
@@ -88,7 +91,7 @@ def serve(parent, rank, store):
 
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=WORLD)
     meshes = init_device_mesh("cpu", (4,)), init_device_mesh("cpu", (2, 2), mesh_dim_names=("copy", "shard"))
-    recipe._BATCH_BYTES = 12_000  # so that there are several
+    tune(recipe, "_BATCH_BYTES", 12_000)  # so that there are several
     while True:
         url, how, options = hear()
         with Publisher(url, rank=rank, world_size=WORLD, lease=30, **options) as publisher:

@@ -9,13 +9,11 @@ import pytest
 import torch
 
 from rl_bridge import fp8_destinations
-from rl_bridge._publisher.transforms.compute import Computation
-from rl_bridge._publisher.transforms.exchange import Exchange
 from rl_bridge.blocking import Publisher, Subscriber
 from tests.procs import until
 from tests.rl_bridge.weights.test_fp8 import rows, together
 from transport import PeerLost
-from transport._runtime.copies import Copies
+from transport._runtime import inject
 
 FULL = torch.arange(256 * 8.0).view(256, 8)
 SHARES = [rows(FULL, 0, 64), rows(FULL, 64, 128), rows(FULL, 128, 256)]
@@ -81,37 +79,20 @@ def resumed(trainer):
     return resume
 
 
-def hold_up(monkeypatch, owner, name):
-    """The next call of this method waits, as one that cannot be cancelled."""
-    reached, released, method = threading.Event(), threading.Event(), getattr(owner, name)
+@pytest.mark.parametrize("point", ["copies.starting", "exchange.closing", "transform.computing"])
+def test_a_call_from_an_earlier_run_fails_and_leaves_nothing_in_the_next(resumed, point):
+    trainer, reached, released = resumed(2), threading.Event(), threading.Event()
 
     def wait():
         if not reached.is_set():
             reached.set()
             assert released.wait(60)
 
-    def blocking(self):
-        wait()
-        return method(self)
-
-    async def awaiting(self):
+    async def wait_shielded():
         with anyio.CancelScope(shield=True):
             await anyio.to_thread.run_sync(wait)
-        await method(self)
 
-    monkeypatch.setattr(owner, name, awaiting if owner is Exchange else blocking)
-    return reached, released
-
-
-@pytest.mark.parametrize(
-    ("owner", "name"),
-    [(Copies, "run"), (Exchange, "aclose"), (Computation, "_offered_factors")],
-    ids=["copying", "hanging-up", "computing"],
-)
-def test_a_call_from_an_earlier_run_fails_and_leaves_nothing_in_the_next(resumed, monkeypatch, owner, name):
-    trainer = resumed(2)
-    reached, released = hold_up(monkeypatch, owner, name)
-    with ThreadPoolExecutor() as pool:
+    with inject(point, wait_shielded if point == "exchange.closing" else wait), ThreadPoolExecutor() as pool:
         call = pool.submit(trainer.ranks[0].publish, SHARES[0], 9, timeout=20)
         try:
             assert reached.wait(30)

@@ -12,6 +12,7 @@ import httpx
 import msgspec
 
 from transport import AuthError, PeerLost, ProtocolError, TransportError
+from transport._runtime import fault_point
 
 from ..base import StoreFull
 
@@ -57,6 +58,7 @@ class Gateway:
         return answers[0]
 
     async def stream(self, path: str, request: dict[str, Any], kind: type[T]) -> AsyncGenerator[T, None]:
+        fault_point("etcd.request", path, request)
         post = httpx.Request("POST", self._url + path, headers=_HEADERS, content=msgspec.json.encode(request))
         try:
             async with contextlib.aclosing(await self._http.handle_async_request(post)) as response:

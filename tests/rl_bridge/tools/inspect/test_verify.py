@@ -17,6 +17,7 @@ from tests.gpu import rigs
 from tests.procs import until
 from tests.rl_bridge.actors import blank, everyone, full, part
 from tests.rl_bridge.tools.inspect.commands import differences, run, verify, verify_briefly
+from transport._runtime import inject
 
 
 def model(seed=0):
@@ -245,12 +246,12 @@ def test_a_job_that_cannot_be_reached_is_not_a_difference():
 
 
 @pytest.mark.parametrize("side", ["generator", "trainer"])
-def test_memory_that_is_overwritten_while_it_is_read_raises_no_alarm(url, monkeypatch, side):
-    weights, original = zeros(part(model(), 0, 1, {})), checksums.checksum
+def test_memory_that_is_overwritten_while_it_is_read_raises_no_alarm(url, side):
+    weights = zeros(part(model(), 0, 1, {}))
     with synced(url, [model(1)], [weights]) as ((publisher,), (subscriber,)):
         here, landed = weights["b"].tensor, []
 
-        def checksum(view, *dtypes):
+        def overwrite(view):
             mine = (view.data_ptr() == here.data_ptr()) == (side == "generator")
             if view.shape == here.shape and mine and not landed:
                 landed.append(before := view.clone())
@@ -260,10 +261,9 @@ def test_memory_that_is_overwritten_while_it_is_read_raises_no_alarm(url, monkey
                     if not torch.equal(view, before):
                         landed.append(version)
                         break
-            return original(view, *dtypes)
 
-        monkeypatch.setattr(checksums, "checksum", checksum)
-        found = verify(url)
+        with inject("checksum.reading", overwrite):
+            found = verify(url)
     assert found["verdict"] == "ok"
     assert found["ranks"][0]["versions"][-1] == landed[1]
 
@@ -313,11 +313,11 @@ def test_an_elastic_group_counts_again_once_it_has_resharded(cluster):
     assert differences(cluster.url) == {}
 
 
-def test_a_checksum_is_that_of_the_bytes_and_is_staged_in_small_parts(monkeypatch):
-    tensor, staged, copies = torch.rand(1500, 2000).T, [], checksums.Copies
-    monkeypatch.setattr(checksums, "Copies", lambda pairs: staged.append(pairs[0][0].nbytes) or copies(pairs))
+def test_a_checksum_is_that_of_the_bytes_and_is_staged_in_small_parts():
+    tensor, staged = torch.rand(1500, 2000).T, []
     expected = xxhash.xxh3_64_intdigest(tensor.numpy().astype("float16").tobytes(order="C"))
-    assert checksums.checksum(tensor, torch.float32, torch.float16) == expected
+    with inject("checksum.staging", lambda values: staged.append(values.nbytes)):
+        assert checksums.checksum(tensor, torch.float32, torch.float16) == expected
     assert sum(staged) == tensor.nbytes
     assert max(staged) <= 4 << 20
 
