@@ -18,15 +18,21 @@ class Gathered(NamedTuple):
 
 
 def gathered_parameters() -> dict[int, Gathered]:
-    """What each gathered parameter in this process stands for, by its `id`."""
+    """What each gathered parameter in this process stands for, by its `id` and by the `storage` of that."""
     found = {}
     for group in _groups():
         if not group.is_sharded:
             for parameter in group.fsdp_params:
                 owner = parameter._module_info
                 copy = getattr(owner.module, owner.param_name)
-                found[id(copy)] = Gathered(parameter.sharded_param, group)
+                sharded = parameter.sharded_param
+                found[id(copy)] = found[storage(sharded)] = Gathered(sharded, group)
     return found
+
+
+def storage(sharded: Any) -> int:
+    """The same for a sharded parameter and its entry in a state dict, even where this rank's part is empty."""
+    return int(sharded._local_tensor.untyped_storage()._cdata)
 
 
 def made_by_fsdp(spec: Any) -> bool:

@@ -17,7 +17,7 @@ from . import flat as _flat
 from . import names as _names
 from . import peft as _peft
 from .conversions import Named
-from .fsdp import gathered_parameters
+from .fsdp import gathered_parameters, storage
 from .local import PLAIN, check_marks, plain
 from .rename import Renamer, renamed
 
@@ -98,6 +98,8 @@ def shards_of(named: Iterable[tuple[str, Any]], *, reshard: bool = False) -> dic
         elif isinstance(value, Shard):
             shards = [_checked(name, value)]
         elif isinstance(value, dtensor):
+            if reshard and gathered and (owner := gathered.get(storage(value))):
+                owner.group.reshard()  # it was taken from the module before the forward pass
             shards = _dtensor.shards(name, value)
         elif isinstance(value, _flat.Flat):
             if reshard:

@@ -227,7 +227,7 @@ def gathered(reshard_after_forward):
     model, plain, tokens = Model(), Model(), torch.arange(7)
     options = {"mesh": mesh_of(6), "mp_policy": MixedPrecisionPolicy(param_dtype=torch.float64)}
     fully_shard(model.module[0], reshard_after_forward=reshard_after_forward, **options)
-    fully_shard(model, **options)
+    earlier = fully_shard(model, **options).state_dict(), dict(model.named_parameters())
     with torch.no_grad():
         model(tokens)
         assert not isinstance(model.embed.weight, DTensor)
@@ -236,11 +236,12 @@ def gathered(reshard_after_forward):
         counts = holdings(model, plain.state_dict())
         assert not isinstance(model.embed.weight, DTensor)
 
-        for shards in resolve(model, reshard=True).values():
-            shards[0].tensor.fill_(2)
-        for tensor in plain.parameters():
-            tensor.fill_(2)
-        assert torch.equal(model(tokens), plain.double()(tokens))
+        for value, destination in enumerate((model, *earlier), 2):
+            for shards in resolve(destination, reshard=True).values():
+                shards[0].tensor.fill_(value)
+            for tensor in plain.parameters():
+                tensor.fill_(value)
+            assert torch.equal(model(tokens), plain.double()(tokens)), value
     return counts
 
 
