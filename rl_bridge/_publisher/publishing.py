@@ -78,7 +78,7 @@ class Publishing(Role):
             announced = (
                 Stamp(self.retention.run, tally.announced) if tally and tally.announced is not None else None
             )
-            reusable = [self.snapshots.make_room(self._needed, announced)]
+            reusable = [self.snapshots.make_room(lambda s: s is earlier or self._needed(s), announced)]
             self._filling = [stock.buffer.id for stock in reusable if stock and stock.buffer]
             snapshot = Snapshot(await take(reusable.pop()), version)
             if earlier and not await in_thread(lambda: earlier.equals(snapshot)):
@@ -126,20 +126,21 @@ class Publishing(Role):
                     lambda: membership.error or (membership.store and not membership.roster.settling)
                 )
             await membership.catch_up()
+            membership.check()
         earlier, which = None, (self.retention.term, version)
         if self.retention.broken:
             # It is kept all the same: the run goes on if the ranks that are missing have only stalled.
             log.warning("version %d cannot become complete now: %s", version, self.tracking.why_broken())
+            if self._reused(version):
+                return None
         elif self._interrupted(version):
             earlier = next((s for s in self.snapshots.all if (s.term, s.version) == which), None)
         elif self.retention.stale(version):
             raise ValueError(f"versions must rise within a run, but {version} follows {self.retention.last}")
-        for old in [s for s in self.snapshots.all if isinstance(s.holding, Live)]:
+        for old in [s for s in self.snapshots.all if isinstance(s.holding, Live) and s is not earlier]:
             self.snapshots.all.remove(old)  # its bytes are the weights that have just changed
             old.let_go()
-        await self.changed.until(
-            lambda: self._reused(version) or self.snapshots.has_room(self._needed) or membership.error
-        )
+        await self.changed.until(lambda: self.snapshots.has_room(self._needed) or membership.error)
         membership.check()
         return earlier
 

@@ -64,7 +64,7 @@ class Snapshots:
             for other in free:
                 other.passed_over += 1
             self.all = [s for s in self.all if s.passed_over < _SPARE_FOR]
-        elif len(self.all) >= self.limit:
+        elif spare and len(self.all) >= self.limit:
             victim = min(spare, key=_harm)
         else:
             return None

@@ -102,13 +102,14 @@ def test_a_trainer_that_held_the_gil_goes_on(url, spawn, size, stalled):
     assert any("stalled for" in line and "lease=" in line for line in ranks[stalled[0]].ask(None))
 
 
-def test_a_version_that_a_stall_has_cut_off_can_be_published_again(url, spawn):
+@pytest.mark.parametrize("snapshot", [True, False])
+def test_a_version_that_a_stall_has_cut_off_can_be_published_again(url, spawn, snapshot):
     def part(value):
         return {"w": Shard(torch.full((2,), float(value)), (4,), (0,))}
 
     other, w = started([spawn(trainer, url, 1, 2)]), torch.zeros(4)
     with (
-        Publisher(url, world_size=2, linger=0) as publisher,
+        Publisher(url, world_size=2, linger=0, lease=LEASE, snapshot=snapshot) as publisher,
         Subscriber(url, {"w": w}, group="g") as subscriber,
     ):
         for version, retries_meanwhile in (1, False), (2, True):
@@ -122,10 +123,9 @@ def test_a_version_that_a_stall_has_cut_off_can_be_published_again(url, spawn):
             wake(other)
             with Job(url) as job:
                 until(lambda: [member.state for member in job.members()] == ["active"] * 3)
-            with pytest.raises(
-                ValueError, match="other weights"
-            ):  # the first may be on its way to a generator
-                publisher.publish(part(7), version)
+            for _ in range(2):  # the first attempt may be on its way to a generator
+                with pytest.raises(ValueError, match="other weights"):
+                    publisher.publish(part(7), version)
             update = publisher.publish(part(version), version)
             other[0].send(version)
             assert (subscriber.sync(timeout=30), w.tolist()) == (version, [version] * 4)
