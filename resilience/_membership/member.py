@@ -106,7 +106,7 @@ class Membership(Session):
 
     async def confirm(self) -> None:
         """Raise if this member was dropped. After a stall, first give the store a lease to say so."""
-        if self._state.in_doubt or time.monotonic() - self._ticked > self.lease:
+        if self._state.in_doubt or self._stood_still(time.monotonic()):
             self._tick()
             with anyio.move_on_after(self.lease):
                 await self.changed.until(lambda: self.error or not self._state.in_doubt)
@@ -285,9 +285,12 @@ class Membership(Session):
         if not self._state.in_doubt:
             self._stall = 0.0
 
+    def _stood_still(self, now: float) -> bool:
+        """Long enough for the lease to have ended, if the last renewal never left."""
+        return now - self._ticked > self.lease * (1 - 1 / _RENEWALS)
+
     def _tick(self) -> None:
-        now = time.monotonic()
-        if now - self._ticked > self.lease * (1 - 1 / _RENEWALS):
+        if self._stood_still(now := time.monotonic()):
             self._stall = max(self._stall, now - self._ticked)
             self._hear(News.STALL)
         self._ticked = now

@@ -79,6 +79,27 @@ def test_only_the_frozen_generator_is_dropped_and_it_is_told_when_it_wakes(clust
     )  # it has joined again, and the slow one has served it
 
 
+def test_ranks_that_were_dropped_in_a_stall_of_almost_a_lease_apply_nothing(cluster):
+    """A lease can end that soon. On waking, the call races the news, so there are several."""
+    (trainer,) = cluster.trainers()
+    generators = [cluster.group(name, lease=2)[0] for name in "abcd"]
+    trainer.publish(1)
+    everyone(generators, "fetch")
+    for generator in generators:
+        generator.freeze()
+        generator.start("apply")
+    frozen = time.monotonic()
+    with blocking.Job(cluster.url) as job:
+        for name in "abcd":
+            job.exclude(group=name)
+    time.sleep(max(0, frozen + 1.61 - time.monotonic()))
+    for generator in generators:
+        generator.thaw()
+    for generator in generators:
+        with pytest.raises(Dropped):
+            generator.result()
+
+
 def test_closing_does_not_outlast_a_frozen_generator(cluster):
     (trainer,), (generator,) = cluster.trainers(linger=600), cluster.group("g", lease=SHORT_LEASE)
     generator.freeze()
