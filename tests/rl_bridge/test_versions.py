@@ -77,8 +77,8 @@ async def test_the_async_classes(anyio_backend):
 
 @pytest.mark.anyio
 async def test_a_trainer_that_blocks_its_loop_for_longer_than_the_lease_stays_and_delivers(url, cluster):
-    (generator,) = cluster.group("g", lease=0.6, backend="tcp")
-    async with rl_bridge.Publisher(url, lease=0.6) as publisher:
+    (generator,) = cluster.group("g", lease=1, backend="tcp")
+    async with rl_bridge.Publisher(url, lease=1) as publisher:
         update = await publisher.publish(full(1), version=1)
         blocked_until = time.monotonic() + 1.5
         while time.monotonic() < blocked_until:

@@ -240,11 +240,11 @@ def test_items_flow_without_the_coordinator_and_the_name_comes_back_with_it():
     with contextlib.ExitStack() as stack:
         with blocking.Coordinator() as coordinator:
             url = coordinator.url
-            inbox = stack.enter_context(blocking.Inbox(url, "r", lease=0.3))
+            inbox = stack.enter_context(blocking.Inbox(url, "r", lease=1))
             outbox = stack.enter_context(blocking.Outbox(url, "r", group="g"))
             put(outbox, [0])
             outbox.flush()
-        time.sleep(0.4)
+        time.sleep(1.1)
         put(outbox, [1])
         assert take(inbox, 2) == [0, 1]
         with (

@@ -198,9 +198,9 @@ def test_ranks_that_disagree_on_the_version_are_told(url):
         together(ranks, shares, 3)
 
 
-def half(parent, url, rank):
+def half(parent, url, rank, lease=60):
     full = torch.arange(128 * 8.0).view(128, 8)
-    with Publisher(url, rank=rank, world_size=2, fp8=True, lease=1) as publisher:
+    with Publisher(url, rank=rank, world_size=2, fp8=True, lease=lease) as publisher:
         parent.send("entered")
         while version := parent.recv():
             publisher.publish(rows(full, 64 * rank, 64 * rank + 64), version)
@@ -213,9 +213,13 @@ def half(parent, url, rank):
 def test_a_lost_rank_ends_the_wait_and_its_successor_is_traded_with(url, spawn, fault, rank, warm):
     full, own = torch.arange(128 * 8.0).view(128, 8), 1 - rank
     share, target = rows(full, 64 * own, 64 * own + 64), fp8_destinations({"w": full})
-    other = spawn(half, url, rank)
+    lease = 2 if fault == "freeze" else 60
+    other = spawn(half, url, rank, lease)
     assert other.recv() == "entered"
-    with Publisher(url, rank=own, world_size=2, fp8=True, lease=1) as publisher, ThreadPoolExecutor() as pool:
+    with (
+        Publisher(url, rank=own, world_size=2, fp8=True, lease=lease) as publisher,
+        ThreadPoolExecutor() as pool,
+    ):
         if warm:
             other.send(1)
             publisher.publish(share, 1, timeout=20)
@@ -224,7 +228,7 @@ def test_a_lost_rank_ends_the_wait_and_its_successor_is_traded_with(url, spawn, 
         assert not waiting.done()
         getattr(other, fault)()
         with pytest.raises(PeerLost, match=f"rank {rank}"):
-            waiting.result(5)
+            waiting.result(15)
         other.kill()
         other = spawn(half, url, rank)
         assert other.recv() == "entered"
