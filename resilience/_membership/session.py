@@ -218,6 +218,8 @@ class Session:
                     log.warning("%s; going on without it until it is back", error)
                 self._outage = str(error)
                 self.lost_store(error)
+            except Exception as error:
+                return self.fail(error)  # now, since callers would go on while the connection closes
             finally:
                 self.store = None
                 self.changed.notify()
