@@ -33,6 +33,18 @@ class SglangModel(Model):
         self.shares_checkpoint = config.model_path == main.model_config.model_path
         if rejection := self._updater.load_rejection("a push from rl-bridge"):
             raise RuntimeError(rejection)
+        for name, layer in self.module.named_modules():
+            method, weight = getattr(layer, "quant_method", None), layer._parameters.get("weight")
+            if (
+                method
+                and weight is not None
+                and weight.itemsize == 1
+                and not hasattr(weight, "weight_loader")
+            ):
+                raise RuntimeError(
+                    f"SGLang cannot load {name!r} again, since {type(method).__name__} has replaced its weight; "
+                    "serve a block-wise FP8 checkpoint, or one that is not quantised"
+                )
 
     def tracing(self) -> contextlib.AbstractContextManager[object]:
         scope: contextlib.AbstractContextManager[object] = self._updater.weight_scope()
