@@ -6,6 +6,7 @@ tests/engines/run.sh .venv-vllm/bin/python -m bench engines
 
 import importlib.util
 import multiprocessing
+import os
 import statistics
 import tempfile
 import time
@@ -34,7 +35,7 @@ def own_reload(engine: str, path: str) -> list[tuple[str, object]]:
     ]
 
 
-def measure(tp: int, rounds: int) -> tuple[str, dict[str, list[float]]]:
+def measure(tp: int, threads: int, rounds: int) -> tuple[str, dict[str, list[float]]]:
     """Milliseconds in each round, from the call that pauses to the return of the call that resumes."""
     from tests.engines import rig
 
@@ -49,7 +50,7 @@ def measure(tp: int, rounds: int) -> tuple[str, dict[str, list[float]]]:
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         for index, model in enumerate(models):
             model.save_pretrained(f"{folder}/{index}")
-        server = rig.Server(f"{folder}/0", tp=tp, dtype="bfloat16")
+        server = rig.Server(f"{folder}/0", tp=tp, dtype="bfloat16", env={"OMP_NUM_THREADS": str(threads)})
         try:
             with (
                 httpx.Client(
@@ -73,6 +74,7 @@ def measure(tp: int, rounds: int) -> tuple[str, dict[str, list[float]]]:
                     times["reload"].append(time.perf_counter() - started)
         finally:
             server.kill()
+    torch.set_num_threads(threads * tp)
     pairs = [list(model.state_dict().values())[:-1] for model in models]  # the last is the tied head
     for _ in range(rounds + 3):
         started = time.perf_counter()
@@ -84,22 +86,26 @@ def measure(tp: int, rounds: int) -> tuple[str, dict[str, list[float]]]:
 def main() -> None:
     parser = harness.parser("bench engines", __doc__, ["pause"])
     parser.add_argument("--tp", type=int, choices=(1, 3), default=1)
+    parser.add_argument("--threads", type=int, help="of each worker; by default they share out the cores")
     parser.add_argument("--rounds", type=int, default=9, help="after three that are not counted")
     args, heading = parser.parse_args(), "SmolLM2-135M in bf16, with the trainer on the same host"
     if not any(map(importlib.util.find_spec, ("vllm", "sglang"))):
         rows = [Row("pause", None, "ms", "neither vLLM nor SGLang is installed here")]
         return harness.conclude(heading, rows, {}, as_json=args.json)
-    engine, runs = measure(args.tp, args.rounds)
+    threads = args.threads or max(1, len(os.sched_getaffinity(0)) // args.tp)
+    engine, runs = measure(args.tp, threads, args.rounds)
     median = {name: statistics.median(values) for name, values in runs.items()}
     rows = [
         Row(
             "pause of a push", median["push"], "ms", f"{median['pause call']:.0f} ms in the call that pauses"
         ),
         Row(f"pause of {engine}'s own reload", median["reload"], "ms", "from safetensors on tmpfs"),
-        Row("one copy of the weights", median["copy"], "ms", "between warm tensors, on one thread"),
+        Row("one copy of the weights", median["copy"], "ms", "between warm tensors, on as many threads"),
         Row("reload over push", median["reload"] / median["push"], "times", "medians", target=5),
     ]
-    return harness.conclude(f"{heading}; {engine} at TP {args.tp}", rows, runs, as_json=args.json)
+    return harness.conclude(
+        f"{heading}; {engine} at TP {args.tp}, {threads} threads each", rows, runs, as_json=args.json
+    )
 
 
 if __name__ == "__main__":

@@ -56,6 +56,28 @@ def moe(**changes):
     )
 
 
+def wide():
+    """Each of two ranks holds whole FP8 blocks. SGLang's Llama would pass over their scales."""
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2}
+    return transformers.Qwen3Config(**SIZES | sizes, architectures=["Qwen3ForCausalLM"])
+
+
+def deepseek():
+    """With latent attention, and without experts."""
+    latent = {
+        "q_lora_rank": 32,
+        "kv_lora_rank": 512,
+        "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 16,
+        "v_head_dim": 16,
+    }
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 128}
+    more = {"first_k_dense_replace": 2, "moe_layer_freq": 1, "num_key_value_heads": 6}
+    return transformers.DeepseekV3Config(
+        **SIZES, **latent, **more, rope_parameters=yarn | {"mscale": 1.0, "mscale_all_dim": 1.0}
+    )
+
+
 def build(config, seed):
     """The same model in any process. Norms and biases are random too, or a missed one would not show."""
     generator = torch.Generator().manual_seed(seed)
@@ -83,6 +105,20 @@ def save(path, config, weights):
     config.save_pretrained(path)
     safetensors.torch.save_file(weights, path / "model.safetensors")
     return str(path)
+
+
+def fp8_checkpoint(folder, config, seed):
+    """Quantised here by the published formula, and not by the publisher."""
+    weights = build(config, seed).state_dict()
+    for name in [name for name in weights if "_proj" in name]:
+        blocks = weights[name].unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
+        scale = 448 / blocks.abs().amax((1, 3), keepdim=True)
+        weights[name] = (blocks * scale).clamp(-448, 448).to(torch.float8_e4m3fn).flatten(2).flatten(0, 1)
+        weights[f"{name}_scale_inv"] = 1 / scale[:, 0, :, 0]
+    quantisation = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    return save(
+        folder / f"fp8-{seed}", type(config)(**config.to_dict(), quantization_config=quantisation), weights
+    )
 
 
 def with_mtp(seed):
@@ -114,6 +150,7 @@ def greedy(model, prompt, count):
 
 def _serve(parent, arguments, options):
     os.setsid()
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))  # which was read before the fork
     launcher.serve(arguments, **options)
 
 

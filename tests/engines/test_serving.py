@@ -1,7 +1,11 @@
 """Requests in flight, the prefix cache, sleep, and servers and trainers that fail."""
 
+import json
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -49,6 +53,8 @@ def test_a_version_is_fetched_before_the_pause_and_no_cached_prefix_is_reused(se
     assert [(rank.group, rank.verdict, rank.versions) for rank in verify(url).ranks] == [
         (server.url, "ok", [2])
     ]
+    status = subprocess.check_output([Path(sys.executable).with_name("rl-bridge"), "status", url, "--json"])
+    assert (server.url, 2) in [(group["group"], group["version"]) for group in json.loads(status)["groups"]]
 
     server.pause()
     replicas.push(publisher.publish(build(CONFIG, 3), 3))

@@ -1,6 +1,7 @@
 """What only vLLM has. Here every parameter is compared with what vLLM's own loader gives."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -20,12 +21,15 @@ from tests.engines.rig import (
     SIZES,
     build,
     checkpoint,
+    deepseek,
+    fp8_checkpoint,
     greedy,
     llama,
     moe,
     own_slices,
     save,
     sharded,
+    wide,
     with_mtp,
 )
 from tests.procs import until
@@ -103,24 +107,22 @@ def test_a_name_that_the_model_lacks_is_refused_until_it_is_skipped(tmp_path, se
         assert server.differences(checkpoint(tmp_path, llama(), 1)) == []
 
 
-def _fp8_checkpoint(folder, config, seed):
-    """Quantised here by the published formula, and not by the publisher."""
-    weights = build(config, seed).state_dict()
-    for name in [name for name in weights if "_proj" in name]:
-        blocks = weights[name].unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
-        scale = 448 / blocks.abs().amax((1, 3), keepdim=True)
-        weights[name] = (blocks * scale).clamp(-448, 448).to(torch.float8_e4m3fn).flatten(2).flatten(0, 1)
-        weights[f"{name}_scale_inv"] = 1 / scale[:, 0, :, 0]
-    quantisation = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-    return save(folder / f"fp8-{seed}", llama(**config.to_dict(), quantization_config=quantisation), weights)
+@pytest.mark.parametrize("options", [{}, LAYERWISE], ids=["default", "layerwise"])
+def test_kept_parameters_stay_as_they_are(tmp_path, serve, url, options):
+    server = serve(checkpoint(tmp_path, llama(), 0), generates=False, **options).ready()
+    old, new = build(llama(), 0).state_dict(), build(llama(), 1).state_dict()
+    trained = {name: tensor for name, tensor in new.items() if "layers.1." in name}
+    with Publisher(url, linger=0, **LEASE) as publisher:
+        Replicas(server.url, keep="*", subscriber=LEASE).push(publisher.publish(trained, 1))
+    assert server.differences(save(tmp_path / "mixed", llama(), old | trained)) == []
 
 
 @needs_newest
 @pytest.mark.parametrize("options", [{}, LAYERWISE], ids=["direct", "layerwise"])
 def test_an_fp8_server(tmp_path, serve, url, options):
-    config = llama(hidden_size=256, intermediate_size=256, num_attention_heads=2, num_key_value_heads=2)
+    config = wide()
     server = serve(
-        _fp8_checkpoint(tmp_path, config, 0), tp=2, dtype="bfloat16", generates=False, **options
+        fp8_checkpoint(tmp_path, config, 0), tp=2, dtype="bfloat16", generates=False, **options
     ).ready()
     replicas = Replicas(server.url, subscriber=LEASE)
     with Publisher(url, linger=0, **LEASE) as publisher, pytest.raises(PushFailed, match="weight_scale_inv"):
@@ -128,7 +130,54 @@ def test_an_fp8_server(tmp_path, serve, url, options):
     with Publisher(url, fp8=True, linger=0, **LEASE) as publisher:
         for version in 1, 2:
             replicas.push(publisher.publish(build(config, version), version))
-            assert server.differences(_fp8_checkpoint(tmp_path, config, version)) == []
+            assert server.differences(fp8_checkpoint(tmp_path, config, version)) == []
+
+
+@needs_newest
+def test_a_server_that_quantises_what_it_loads(tmp_path, serve, url):
+    flag, options = "--quantization=fp8_per_block", {"tp": 2, "dtype": "bfloat16", "generates": False}
+    server = serve(checkpoint(tmp_path, wide(), 0), flag, **options).ready()
+    assert "model.layers.0.mlp.down_proj.weight_scale_inv" in server.differences(
+        checkpoint(tmp_path, wide(), 1)
+    )
+    replicas = Replicas(server.url, subscriber=LEASE)
+    with Publisher(url, linger=0, **LEASE) as publisher:
+        for version in 1, 2:
+            replicas.push(publisher.publish(build(wide(), version), version))
+            assert server.differences(checkpoint(tmp_path, wide(), version)) == []
+
+
+@needs_newest
+@pytest.mark.parametrize("options", [{}, LAYERWISE], ids=["direct", "layerwise"])
+def test_latent_attention_derives_its_matrices_again(tmp_path, serve, url, options):
+    config = deepseek()
+    server = serve(checkpoint(tmp_path, config, 0), tp=2, generates=False, **options).ready()
+    assert any(name.endswith("W_UV") for name in server.differences(checkpoint(tmp_path, config, 1)))
+    replicas = Replicas(server.url, subscriber=LEASE)
+    with Publisher(url, linger=0, **LEASE) as publisher:
+        for version in 1, 2:
+            replicas.push(publisher.publish(build(config, version), version))
+            assert server.differences(checkpoint(tmp_path, config, version)) == []
+
+
+@needs_newest
+def test_a_separate_draft_follows_if_it_is_published(tmp_path, serve, url):
+    small = llama(num_hidden_layers=1)
+    drafts = [checkpoint(tmp_path, small, seed) for seed in (10, 12)]
+    draft = json.dumps({"method": "draft_model", "model": drafts[0], "num_speculative_tokens": 1})
+    server = serve(checkpoint(tmp_path, llama(), 0), "--speculative-config", draft).ready()
+    replicas = Replicas(server.url, subscriber=LEASE)
+    with Publisher(url, linger=0, **LEASE) as publisher:
+        replicas.push(publisher.publish(build(llama(), 1), 1))
+        assert (
+            server.differences(checkpoint(tmp_path, llama(), 1))
+            == server.differences(drafts[0], "draft")
+            == []
+        )
+        replicas.push(publisher.publish({"": build(llama(), 2), "draft": build(small, 12)}, 2))
+    assert (
+        server.differences(checkpoint(tmp_path, llama(), 2)) == server.differences(drafts[1], "draft") == []
+    )
 
 
 @needs_newest

@@ -58,7 +58,7 @@ def parallel(kind):
         zero = {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 1 << 16}
         automatic = dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu"], "auto")
         return {"deepspeed": {"zero_optimization": zero, "zero_allow_untested_optimizer": True, **automatic}}
-    return {"fsdp": True, "fsdp_config": {"version": int(kind[-1])}}
+    return {"fsdp": True, "fsdp_config": {"version": int(kind[-1]), "sync_module_states": False}}
 
 
 def share_of_good(completions, **_):

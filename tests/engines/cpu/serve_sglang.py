@@ -23,13 +23,38 @@ os.environ.update(
 sys.path.insert(0, str(Path(__file__).with_name("sglang_stubs")))
 
 
+def _with_derived(state):
+    """SGLang's checksums leave out what latent attention derives from its weights."""
+
+    def extended(checker):
+        yield from state(checker)
+        for path, layer in checker._get_model().named_modules():
+            yield from ((f"{path}.{n}", getattr(layer, n)) for n in ("w_kc", "w_vc") if hasattr(layer, n))
+
+    return extended
+
+
 def serve(arguments):
     import torch
 
     torch.get_device_module = lambda device=None: torch.cpu  # the CUDA wheel's default is cuda
+    from sglang.srt.layers.quantization import fp8
+    from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+    from sglang.srt.model_executor.weight_checker import WeightChecker
+    from sglang.srt.speculative.draft_utils import DraftBackendFactory
+
+    fp8._is_cpu = False  # so it prepares weights as for a GPU: its way for a CPU needs AMX kernels
+    # A draft's kernels are missing, so it is loaded but cannot decode.
+    MHATokenToKVPool._init_kv_copy_and_warmup = lambda _: None
+    DraftBackendFactory.create_decode_backend = DraftBackendFactory.create_draft_extend_backend = lambda _: (
+        None
+    )
+    WeightChecker._model_state = _with_derived(WeightChecker._model_state)
     # Only for speed: SGLang spawns its schedulers, and each would import it afresh.
     choose = multiprocessing.set_start_method
     multiprocessing.set_start_method = lambda method, force=False: choose("fork", force=True)
+    # A fork makes torch build its thread pool again, and a loader's threads would race to do so.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(torch.get_num_threads()))
     flags = f"""--host 127.0.0.1 --device cpu --attention-backend torch_native --max-total-tokens 2048
         --context-length 256 --sleep-on-idle --admin-api-key {KEY} --skip-server-warmup --log-level-http warning"""
     sys.argv = ["sglang", "--model-path", arguments[0], *flags.split(), *arguments[1:]]

@@ -16,6 +16,7 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     HF_HUB_OFFLINE="1",
     OMP_NUM_THREADS="1",
+    TORCHDYNAMO_DISABLE="1",  # only for speed: some helpers are compiled even in eager mode
     TRITON_INTERPRET="1",
     VLLM_CPU_OMP_THREADS_BIND="nobind",  # or each worker wants a NUMA node
     VLLM_HOST_IP="127.0.0.1",

@@ -14,13 +14,14 @@ class Probes:
         own = config.speculative_config.draft_model_config if draft else config.model_config
         own, config.load_config = copy.copy(own), LoadConfig()
         own.model = checkpoint
-        config.model_config = config.model_config if draft else own
+        if not draft or config.speculative_config.method == "draft_model":
+            config.model_config = own
         config.compilation_config = copy.copy(config.compilation_config)
         config.compilation_config.static_forward_context = {}
         with set_current_vllm_config(config):
-            expected = dict(get_model(vllm_config=config, model_config=own).named_parameters())
+            expected = _tensors(get_model(vllm_config=config, model_config=own))
         model = self.get_draft_model() if draft else self.get_model()
-        live = {name.replace(".base_layer", ""): value for name, value in model.named_parameters()}
+        live = _tensors(model)
         return {
             "count": len(expected),
             "different": [name for name in expected | live if not _same(live[name], expected[name])],
@@ -41,6 +42,16 @@ class Probes:
             for parameter, saved in zip(parameters, self._saved, strict=False):
                 parameter.data.copy_(saved)
             self._saved = None
+
+
+def _tensors(model):
+    """The parameters, and what latent attention derives from them."""
+    found = {name.replace(".base_layer", ""): value for name, value in model.named_parameters()}
+    for path, layer in model.named_modules():
+        found |= {
+            f"{path}.{name}": getattr(layer, name) for name in ("W_UK_T", "W_UV") if hasattr(layer, name)
+        }
+    return found
 
 
 def _same(a, b):
