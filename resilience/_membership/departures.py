@@ -18,6 +18,7 @@ class Cause(enum.StrEnum):
     OVERDUE = enum.auto()  # past `apply_timeout`
     SLOW = enum.auto()  # below `min_rate`
     STUCK = enum.auto()  # it kept the other training ranks waiting
+    NO_ROOM = enum.auto()  # its shard of a smaller group would not fit
     DUPLICATE = enum.auto()
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from resilience._membership import MeetingStore, Membership, View
+from resilience._membership import Cause, MeetingStore, Membership, Reason, View
 from resilience._transfer import MemoryPlace, Target
 from transport._runtime import finished
 
@@ -62,7 +62,7 @@ class Shaping:
         if isinstance(shape.weights, Target):
             self._target.set_result(shape.weights)
         elif problem := self._shortage(applied, size):
-            reason = f"was dropped with its group: at {size} ranks, {problem}"
+            reason = Reason(Cause.NO_ROOM, f"was dropped with its group: at {size} ranks, {problem}")
             membership.tasks.start(membership.expel, view.members, reason)
         else:
             # After the callback, which might otherwise abort the process group that this forms.

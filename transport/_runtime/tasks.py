@@ -4,13 +4,14 @@ import asyncio
 import logging
 import math
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TypeVar
+from typing import TypeVar, TypeVarTuple
 
 import anyio
 
 from .io_thread import current, finished, wake
 
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 log = logging.getLogger("transport")
 Lock = asyncio.Lock  # anyio's would bind to the loop of the caller that makes it, which may be trio
 
@@ -54,7 +55,7 @@ class Tasks:
     def __len__(self) -> int:
         return len(self._scopes)
 
-    def start(self, function: Callable[..., Awaitable[object]], *args: object) -> anyio.CancelScope:
+    def start(self, function: Callable[[*Args], Awaitable[object]], *args: *Args) -> anyio.CancelScope:
         scope = anyio.CancelScope()
 
         async def run() -> None:
