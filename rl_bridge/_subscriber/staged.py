@@ -13,7 +13,7 @@ from resilience._transfer import Shards, Target, glance
 from transport._runtime import Ready, in_thread
 
 from .._member import Front
-from .._weights import Renamer, check_adapter, has_peft_model, resolve
+from .._weights import Renamer, any_gathered, check_adapter, has_peft_model, resolve
 from .rounds import Round
 from .subscribing import Subscribing
 
@@ -39,7 +39,8 @@ class Destination:
             self._adapted = has_peft_model(target.weights)
         if manifest and (manifest.notes.adapter or self._adapted):
             check_adapter(target.weights, self.rename, target.layout, manifest)
-        if (seen := glance(target.weights)) and seen.signature == target.seen and not target.moved():
+        seen = glance(target.weights)
+        if seen and seen.signature == target.seen and not (target.moved() or any_gathered()):
             return Ready(target.stock.one_for_each_device).wait
         target.seen = None
         shards: Shards = resolve(target.weights, reshard=True, rename=self.rename)

@@ -4,6 +4,7 @@ from .adapter_meaning import check_adapter, has_peft_model
 from .conversions import Conversion, of_experts, of_model
 from .destinations import fp8_destinations
 from .fp8 import Which, chooser
+from .fsdp import any_gathered
 from .lora import Factor, Lora
 from .rename import Rename, Renamer, renamer
 from .resolving import Weights, repeatable, resolve, shards_of
@@ -22,6 +23,7 @@ __all__ = [
     "Views",
     "Weights",
     "Which",
+    "any_gathered",
     "check_adapter",
     "chooser",
     "fp8",

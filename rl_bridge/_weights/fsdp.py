@@ -30,9 +30,13 @@ def gathered_parameters() -> dict[int, Gathered]:
     return found
 
 
-def storage(sharded: Any) -> int:
-    """The same for a sharded parameter and its entry in a state dict, even where this rank's part is empty."""
-    return int(sharded._local_tensor.untyped_storage()._cdata)
+def storage(tensor: torch.Tensor) -> int:
+    """The same for a sharded parameter and all views of its local part, even where that is empty."""
+    return int(getattr(tensor, "_local_tensor", tensor).untyped_storage()._cdata)
+
+
+def any_gathered() -> bool:
+    return any(not group.is_sharded for group in _groups())
 
 
 def made_by_fsdp(spec: Any) -> bool:

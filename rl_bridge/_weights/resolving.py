@@ -98,8 +98,6 @@ def shards_of(named: Iterable[tuple[str, Any]], *, reshard: bool = False) -> dic
         elif isinstance(value, Shard):
             shards = [_checked(name, value)]
         elif isinstance(value, dtensor):
-            if reshard and gathered and (owner := gathered.get(storage(value))):
-                owner.group.reshard()  # it was taken from the module before the forward pass
             shards = _dtensor.shards(name, value)
         elif isinstance(value, _flat.Flat):
             if reshard:
@@ -114,6 +112,10 @@ def shards_of(named: Iterable[tuple[str, Any]], *, reshard: bool = False) -> dic
                 f"{name!r} is of type {type(value).__name__}: "
                 "pass a Tensor, a DTensor, a Shard, a list of Shards or a module, or leave it out"
             )
+        if reshard and gathered:  # they may have been taken from the module before its forward pass
+            for tensor in [value] if isinstance(value, dtensor) else [shard.tensor for shard in shards]:
+                if owner := gathered.get(storage(tensor)):
+                    owner.group.reshard()
         if shards:
             resolved[name] = shards
     return resolved

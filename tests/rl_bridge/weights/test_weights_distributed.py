@@ -17,6 +17,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from resilience import LayoutError
 from resilience._layout.boxes import whole
+from rl_bridge import blocking
 from rl_bridge._weights import resolve
 from rl_bridge.blocking import Publisher, Subscriber
 from tests.procs import Child
@@ -307,3 +308,20 @@ def refused():
 
 def test_what_has_no_boxes_is_refused(on_every_rank):
     assert all(on_every_rank(refused))
+
+
+def _local_tensors_as_destinations(parent, url):
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    model, source, inputs = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2), torch.ones(3)
+    fully_shard(model, mp_policy=MixedPrecisionPolicy(param_dtype=torch.float64), reshard_after_forward=False)
+    local = {name: tensor.to_local() for name, tensor in model.state_dict().items()}
+    with blocking.Subscriber(url, local) as subscriber, blocking.Publisher(url) as publisher, torch.no_grad():
+        for version in range(3):
+            source.reset_parameters()
+            publisher.publish(source, version)
+            subscriber.sync(version, timeout=60)
+            torch.testing.assert_close(model(inputs).float(), source(inputs))
+
+
+def test_a_model_whose_local_tensors_are_the_destinations_runs_on_each_version(spawn, url):
+    spawn(_local_tensors_as_destinations, url, env={"GLOO_SOCKET_IFNAME": "lo"}).recv()
