@@ -1,8 +1,10 @@
 """These tests run inside tests/rdma/guest. Each rank has a network namespace, and all share the device rxe0."""
 
+import ctypes
 import multiprocessing
 import os
 import subprocess
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +17,7 @@ from tests.rl_bridge.actors import Cluster
 
 COUNTERS = Path("/sys/class/infiniband/rxe0/ports/1/hw_counters")
 MTU = 4096
+_NEW_MOUNTS = 0x20000  # CLONE_NEWNS
 LEASE = 60.0  # the emulator is slow, and a death must be noticed without it
 
 
@@ -42,7 +45,7 @@ class Job:
 
     def start(self, function, host, *args, **options):
         with host.entered():
-            return self._spawn(function, *args, **options)
+            return self._spawn(_on_its_host, function, *args, **options)
 
     def enter(self, kind, world_size=1, env=None, **options):
         """Ranks, each on a new host."""
@@ -57,6 +60,15 @@ class Job:
     def traffic(self):
         packets = int((COUNTERS / "sent_pkts").read_text())
         return Traffic(packets * MTU, sum(host.counters().sent for host in self.network.hosts))
+
+
+def _on_its_host(parent, function, *args):
+    """UCX finds interfaces in sysfs, which shows those of whoever mounted it."""
+    assert ctypes.CDLL(None).unshare(_NEW_MOUNTS) == 0
+    fresh = tempfile.mkdtemp()
+    binds = [f"mount --bind {fresh}/{path} /sys/{path}" for path in ("class/net", "devices/virtual/net")]
+    subprocess.run(" && ".join([f"mount -t sysfs s {fresh}", *binds]), shell=True, check=True)
+    return function(parent, *args)
 
 
 def _coordinate(parent, address):

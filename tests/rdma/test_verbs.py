@@ -163,9 +163,7 @@ def _without_providers(base):
 
 
 def _hide_providers():
-    libc = ctypes.CDLL(None)
-    assert libc.unshare(0x20000) == 0  # CLONE_NEWNS
-    assert libc.mount(b"none", b"/etc/libibverbs.d", b"tmpfs", 0, None) == 0
+    assert ctypes.CDLL(None).mount(b"none", b"/etc/libibverbs.d", b"tmpfs", 0, None) == 0
 
 
 def test_a_fall_back_to_tcp_is_one_warning_with_the_remedy(job):

@@ -234,7 +234,7 @@ class _Attempt:
             self._backend = registry.load(name)()
             self._backend.open(self)
         except Exception as error:
-            if isinstance(error, _PeerFailed):
+            if isinstance(error, _PeerFailed) or (isinstance(error, PeerLost) and self.aborted.is_set()):
                 return ""
             log.debug("%s did not open", name, exc_info=True)
             if descriptors.ran_out(error):
