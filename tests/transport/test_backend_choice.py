@@ -15,6 +15,7 @@ pytestmark = pytest.mark.anyio
 
 PLUGIN = """
 import torch
+from transport import BackendUnavailable, PeerLost
 from transport.backends import Backend
 
 class Pigeon(Backend):
@@ -44,6 +45,13 @@ class Pigeon(Backend):
 class Swift(Pigeon):
     rank = 45
 
+class Lost(Pigeon):
+    def open(self, setup):
+        if not setup.sending:
+            raise BackendUnavailable("the loft is shut")
+        setup.aborted.wait()
+        raise PeerLost("its connection closed")
+
 class Buggy(Pigeon):
     def recv(self, payload):
         raise KeyError("oops")
@@ -57,6 +65,7 @@ def plugin(tmp_path, monkeypatch):
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: pigeon-post\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(
         "[rl_bridge.backends]\npigeon = pigeon_post:Pigeon\nbuggy = pigeon_post:Buggy\nbroken = not_there:X\n"
+        "lost = pigeon_post:Lost\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
 
@@ -87,10 +96,14 @@ async def test_auto_takes_a_plug_in_by_its_rank(plugin, tmp_path):
 
 @pytest.mark.parametrize(
     ("backend", "match"),
-    [("shm", "no backend in common"), ("broken", "broken: .*No module named 'not_there'")],
+    [
+        ("shm", "no backend in common"),
+        ("broken", "broken: .*No module named 'not_there'"),
+        ("lost", "on the peer, the loft is shut"),
+    ],
 )
 async def test_a_named_backend_is_never_replaced(plugin, backend, match):
-    async with transport.listen(backend=["tcp", "broken"]) as listener:
+    async with transport.listen(backend=["tcp", "broken", "lost"]) as listener:
         with pytest.raises(transport.BackendUnavailable, match=match):
             await transport.connect(listener.address, backend=backend).__aenter__()
         await still_serves(listener)
