@@ -149,6 +149,8 @@ def _on_the_host(parent):
                     async with transport.connect(listener.address, backend=backend):
                         pass
 
+    for name in [name for name in sys.modules if name.partition(".")[0] == "nccl"]:  # the fork server's
+        del sys.modules[name]
     anyio.run(main)
     return {"cupy", "nccl"} & sys.modules.keys()
 
