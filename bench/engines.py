@@ -45,7 +45,7 @@ def measure(tp: int, threads: int, rounds: int) -> tuple[str, dict[str, list[flo
     headers = {"Authorization": f"Bearer {getattr(rig.launcher, 'KEY', 'none')}"}
 
     def marking(point: str):
-        return inject(f"replica.{point}", lambda _: marks.update({point: time.perf_counter()}))
+        return lambda _: marks.update({point: time.perf_counter()})
 
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         for index, model in enumerate(models):
@@ -59,9 +59,9 @@ def measure(tp: int, threads: int, rounds: int) -> tuple[str, dict[str, list[flo
                 Coordinator("127.0.0.1:0") as coordinator,
                 Publisher(coordinator.url, linger=0) as publisher,
                 rig.Replicas(server.url) as replicas,
-                marking("pausing"),
-                marking("paused"),
-                marking("resumed"),
+                inject("replica.pausing", marking("pausing")),
+                inject("replica.paused", marking("paused")),
+                inject("replica.resumed", marking("resumed")),
             ):
                 for index in range(rounds + 3):
                     replicas.push(publisher.publish(models[index % 2], index + 1))

@@ -12,5 +12,5 @@ def named(call, *folders):
 
 def test_tests_and_source_name_the_same_points():
     points = named(r"fault_point\(", "transport", "resilience", "rl_bridge")
-    assert named(r"\b(?:inject|arm|once)\(\s*", "tests") <= points
+    assert named(r"\b(?:inject|arm|once)\(\s*", "tests", "bench") <= points
     assert points <= named("", "tests", "bench")

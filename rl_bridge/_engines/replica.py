@@ -107,6 +107,7 @@ class Replica:
         await self.server.label(min(w.applied.version for w in self.workers if w.applied))
         if self._held:
             await self.server.resume(self.workers)
+            fault_point("replica.resumed", self.server.name)
             await self._ask(Hold(False))
             self._held = False
 
