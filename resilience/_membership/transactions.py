@@ -142,8 +142,7 @@ def come_back(roster: Roster, me: MemberRecord, lease: int) -> Txn:
 def restore(before: Roster, now: Roster, me: MemberRecord, lease: int) -> Txn:
     """Come back after an outage, together with whatever the store has lost or has an older copy of."""
     lost = []
-    mine, stored = before.views.get(me.team), now.views.get(me.team)
-    if mine and (stored is None or _behind(stored, mine)):
+    if (mine := before.views.get(me.team)) and has_lost(now, me.team, mine):
         lost.append(VIEW + me.team)
     if before.head and (now.head is None or now.head.stamp < before.head.stamp):
         lost += [HEAD, HOLDERS]
@@ -155,6 +154,12 @@ def restore(before: Roster, now: Roster, me: MemberRecord, lease: int) -> Txn:
     if mine and VIEW + me.team in writes:
         writes[restored_key(mine)] = Put(b"restored")
     return _given(now, writes | {MEMBER + me.id: Put(encode(me), lease)})
+
+
+def has_lost(roster: Roster, team: str, view: View) -> bool:
+    """Whether the store has neither this view nor a later one. Any of its members may yet put it back."""
+    stored = roster.views.get(team)
+    return stored is None or _behind(stored, view)
 
 
 def _behind(view: View, other: View) -> bool:

@@ -68,7 +68,7 @@ class Subscribing(Role):
 
     def step(self) -> float:
         membership, team, follower = self.membership, self._team, self._follower
-        view = None if self._stopped or membership.me.leaving else membership.view
+        view = None if self._stopped or membership.me.leaving else self._standing_view()
         if view != self._view:
             self._enter(view)
         while team.view:
@@ -86,6 +86,16 @@ class Subscribing(Role):
         if follower.order.trouble:
             self._distrust(follower.order.trouble)
         return self._rank.wake
+
+    def _standing_view(self) -> View | None:
+        """To leave a view that the store has only lost would undo rounds that the other ranks still count on."""
+        membership, held = self.membership, self._view
+        lost = (
+            held
+            and not membership.error
+            and transactions.has_lost(membership.roster, membership.me.team, held)
+        )
+        return held if lost else membership.view
 
     def _note_applied(self) -> None:
         order = self._team.order

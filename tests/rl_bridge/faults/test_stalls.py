@@ -15,6 +15,7 @@ from resilience import Dropped
 from rl_bridge import Shard
 from rl_bridge.blocking import Coordinator, Job, Publisher, Subscriber
 from tests.procs import until
+from tests.rl_bridge.actors import Cluster, everyone
 from transport import PeerLost
 from transport._runtime import inject
 
@@ -254,3 +255,24 @@ def test_a_member_that_was_cut_off_comes_back_unless_it_was_excluded_meanwhile(s
         else:
             until(lambda: host.ask(("members",)) == 1)
             assert any("cut off" in line for line in rank.ask(None))
+
+
+def test_a_rank_that_is_first_back_to_an_emptied_store_keeps_its_place_in_the_round(spawn):
+    with contextlib.ExitStack() as store:
+        cluster = Cluster(url := store.enter_context(Coordinator()).url, spawn)
+        (trainer,) = cluster.trainers()
+        (first,), (second,) = cluster.group("g", 2, [0]), cluster.group("g", 2, [1], lease=2)
+        trainer.publish(1)
+        assert everyone([first, second], "fetch") == [1, 1]
+        assert first.apply() == 1
+        first.freeze()
+        second.freeze()
+        store.close()
+        store.enter_context(Coordinator(url.removeprefix("tcp://")))
+        time.sleep(2)
+        second.thaw()
+        assert second.apply() == 1  # which waits until it has joined again
+        first.thaw()
+        trainer.publish(2)
+        assert everyone([first, second], "sync") == [2, 2]
+        assert everyone([first, second], "holds", 2) == [True, True]
