@@ -7,6 +7,7 @@ import contextlib
 import logging
 import math
 import os
+import re
 import signal
 import subprocess
 import time
@@ -208,7 +209,7 @@ class Faults:
             return
         self._count("cut connections", f"{share:.0%} of {host.ip}")
         for _ in range(3):
-            ends = [line.split()[2:4] for line in _ss(host)]
+            ends = _between_processes(host)
             if ends := self._random.sample(ends, math.ceil(share * len(ends))):
                 which = " or ".join(f"( src {local} and dst {peer} )" for local, peer in ends)
                 self._job.counts["connections reset"] += len(_ss(host, "--kill", which))
@@ -290,6 +291,13 @@ def _role(slot):
     if slot.spec.group is None:
         return "a trainer rank"
     return f"a rank of {'an elastic' if slot.spec.elastic else 'a fixed'} group"
+
+
+def _between_processes(host):
+    """NIXL also connects to itself, and no fault of a network cuts that."""
+    rows = [line.split() for line in _ss(host, "--processes")]
+    owners = {(row[2], row[3]): re.findall(r"pid=(\d+)", " ".join(row[4:])) for row in rows}
+    return [ends for ends, pids in owners.items() if not pids or owners.get(ends[::-1]) != pids]
 
 
 def _ss(host, *arguments):

@@ -153,7 +153,8 @@ class Scenario:
                 job.remove(slot)
             self._start_trainer(2)
         job.publishing, applies = True, job.counts["applies"]
-        self._wait(lambda: job.counts["applies"] >= applies + 4, "the last versions did not arrive")
+        # Enough for the trainer to give back a third snapshot, which a reader on its host has mapped.
+        self._wait(lambda: job.counts["applies"] >= applies + 12, "the last versions did not arrive")
         self._settle()
         for slot, then in before.items():
             deadline = time.monotonic() + HANG  # idle threads and links take a while to end

@@ -161,6 +161,11 @@ def main():
                     print(f"fault {(done := next(faults))} near step {max(soak.losses)}: {what}", flush=True)
             soak.heal()
             until(soak.is_lean, 120)
+        except EOFError:
+            ended = {
+                seat: code for seat, child in soak.ranks.items() if (code := child.join(0.1)) is not None
+            }
+            raise AssertionError(f"a rank has died unasked; the exit codes are {ended}") from None
         finally:
             for child in soak.ranks.values():
                 child.kill()
