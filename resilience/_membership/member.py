@@ -227,7 +227,7 @@ class Membership(Session):
     async def _register(self, store: Store, roster: Roster) -> int | None:
         self._tick()
         first = self._state is MemberState.NEW
-        why = None if first else transactions.verdict(self.roster, roster, self.me, stalled=bool(self._stall))
+        why = None if first else await self._verdict(store, roster)
         if why:
             self._return(roster, why)
         elif not first:
@@ -238,6 +238,17 @@ class Membership(Session):
             if why
             else transactions.restore(self.roster, roster, self.me, self._lease_id)
         )
+
+    async def _verdict(self, store: Store, roster: Roster) -> Reason | None:
+        def judged() -> Reason | None:
+            return transactions.verdict(self.roster, roster, self.me, stalled=bool(self._stall))
+
+        # A store that has lost the view cannot say whether the team lives, until its other ranks are back.
+        if judged() == SILENT and self._seat and transactions.has_lost(roster, self.me.team, self._seat):
+            with anyio.move_on_after(self.lease):
+                while not self._may_return(roster):
+                    roster.apply(await store.changes())
+        return judged()
 
     def _settle(self) -> None:
         """Have the others wait for those who may be on their way back too."""

@@ -154,7 +154,7 @@ def main():
                         soak.wait(chance.random())
                         store.enter_context(Coordinator(url.rpartition("://")[2]))
                         what = "an empty store"
-                        soak.wait(1)  # A rank that stalls while the store is away takes itself for dropped.
+                        soak.wait(1)
                     else:
                         seat = chance.choice(seats)
                         what = f"{soak.harm(seat, chance)} {seat}"

@@ -257,7 +257,20 @@ def test_a_member_that_was_cut_off_comes_back_unless_it_was_excluded_meanwhile(s
             assert any("cut off" in line for line in rank.ask(None))
 
 
-def test_a_rank_that_is_first_back_to_an_emptied_store_keeps_its_place_in_the_round(spawn):
+@contextlib.contextmanager
+def first_back_to_an_emptied_store(store, url, stalled, other):
+    """The other rank has a long lease, and returns when the block ends."""
+    other.freeze()
+    stalled.freeze()
+    store.close()
+    store.enter_context(Coordinator(url.removeprefix("tcp://")))
+    time.sleep(2)
+    stalled.thaw()
+    yield
+    other.thaw()
+
+
+def test_a_generator_that_is_first_back_to_an_emptied_store_keeps_its_place_in_the_round(spawn):
     with contextlib.ExitStack() as store:
         cluster = Cluster(url := store.enter_context(Coordinator()).url, spawn)
         (trainer,) = cluster.trainers()
@@ -265,14 +278,22 @@ def test_a_rank_that_is_first_back_to_an_emptied_store_keeps_its_place_in_the_ro
         trainer.publish(1)
         assert everyone([first, second], "fetch") == [1, 1]
         assert first.apply() == 1
-        first.freeze()
-        second.freeze()
-        store.close()
-        store.enter_context(Coordinator(url.removeprefix("tcp://")))
-        time.sleep(2)
-        second.thaw()
-        assert second.apply() == 1  # which waits until it has joined again
-        first.thaw()
+        with first_back_to_an_emptied_store(store, url, second, first):
+            assert second.apply() == 1  # which waits until it has joined again
         trainer.publish(2)
         assert everyone([first, second], "sync") == [2, 2]
         assert everyone([first, second], "holds", 2) == [True, True]
+
+
+def test_a_trainer_that_is_first_back_to_an_emptied_store_waits_for_its_team(spawn):
+    with contextlib.ExitStack() as store:
+        cluster = Cluster(url := store.enter_context(Coordinator()).url, spawn)
+        (first,), (second,) = cluster.trainers(2, [0]), cluster.trainers(2, [1], lease=2)
+        (generator,) = cluster.group("g")
+        everyone([first, second], "publish", 1)
+        assert generator.sync() == 1
+        with first_back_to_an_emptied_store(store, url, second, first):
+            time.sleep(0.5)
+        everyone([first, second], "publish", 2)
+        assert generator.sync() == 2
+        assert generator.holds(2)
