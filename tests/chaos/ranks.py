@@ -5,6 +5,7 @@ import collections
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import gc
 import logging
 import os
@@ -45,8 +46,9 @@ class Spec(msgspec.Struct):
 
 
 class _Process:
-    def __init__(self, parent, name, host, folder):
+    def __init__(self, parent, name, host, folder, small_tensors=0):
         enter(host)
+        self.usage = functools.partial(usage, fragmented=bool(small_tensors))
         torch.set_num_threads(1)
         os.chdir(os.environ["TMPDIR"])
         self.commands, self.trap, self.discard = queue.SimpleQueue(), None, None
@@ -137,7 +139,7 @@ class _Process:
                     case ["discard", how]:
                         self.discard = how
                     case ["weigh"]:
-                        self.tell("weighed", usage())
+                        self.tell("weighed", self.usage())
                     case ["tasks"]:
                         self._dump_tasks()
                     case command:
@@ -165,7 +167,7 @@ class _Process:
             yield
         except Dropped as error:
             self.tell("dropped", str(error))
-        self.tell("left", usage())
+        self.tell("left", self.usage())
 
 
 def _waits_for_a_core():
@@ -186,7 +188,7 @@ def coordinate(parent, host, folder, address):
 
 def train(parent, host, folder, url, spec: Spec):
     """The driver stands in for the trainer's own collectives: it starts each step, and each new run."""
-    process = _Process(parent, spec.name, host, folder)
+    process = _Process(parent, spec.name, host, folder, spec.small_tensors)
     weights.add_small_tensors(spec.small_tensors)
     options = {"rank": spec.rank, "world_size": spec.world_size, "backend": spec.backend, "lease": LEASE}
     delta = spec.rank % 2 == 1 or "auto"  # under "auto", readers on its host map its snapshots
@@ -239,12 +241,12 @@ def _publish(process, publisher, shards, version):
 
 def generate(parent, host, folder, url, spec: Spec):
     weights.add_small_tensors(spec.small_tensors)
-    process = _Process(parent, spec.name, host, folder)
+    process = _Process(parent, spec.name, host, folder, spec.small_tensors)
     with contextlib.suppress(RunFinished):
         while True:
             with process.membership():
                 _Generator(process, url, spec).run()
-    process.tell("left", usage())
+    process.tell("left", process.usage())
     process.tell("finished")
     process.commands.get()
 

@@ -36,6 +36,8 @@ class Scenario:
     def __init__(self, supervisor, folder, seed, index):
         self.etcd, self.ucx, self.steady = index % 2 == 1, index % 5 in (2, 3), index % 3 == 1
         self.small_tensors, self.domains = 3000 * (index % 7 == 5), index % 4 in (0, 3)
+        # An index by name is made when it is first needed.
+        self._slack = _SLACK._replace(objects=_SLACK.objects + self.small_tensors)
         self.outcome = Outcome()
         self._supervisor, self._folder = supervisor, folder
         self._random = random.Random(f"{seed} {index}")
@@ -142,7 +144,7 @@ class Scenario:
 
     def _check_rejoins(self, slot):
         """A process that was dropped and has entered again keeps nothing from the subscribers before."""
-        if len(left := slot.after_leaving) > 1 and left[-1].exceeds(left[0], _SLACK):
+        if len(left := slot.after_leaving) > 1 and left[-1].exceeds(left[0], self._slack):
             raise Violation(f"leak: after closing each of its subscribers, {slot.name} had {left}")
 
     def _check_flat(self, before):
@@ -158,7 +160,7 @@ class Scenario:
         self._settle()
         for slot, then in before.items():
             deadline = time.monotonic() + HANG  # idle threads and links take a while to end
-            while (now := self._weigh(slot)).exceeds(then, _SLACK):
+            while (now := self._weigh(slot)).exceeds(then, self._slack):
                 if time.monotonic() > deadline:
                     held = leaks.descriptors(slot.child.pid)
                     raise Violation(f"leak: {slot.name} went from {then} to {now}, and has open {held}")
