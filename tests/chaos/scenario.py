@@ -36,7 +36,7 @@ class Scenario:
     def __init__(self, supervisor, folder, seed, index):
         self.etcd, self.ucx, self.steady = index % 2 == 1, index % 5 in (2, 3), index % 3 == 1
         self.small_tensors, self.domains = 3000 * (index % 7 == 5), index % 4 in (0, 3)
-        # An index by name is made when it is first needed.
+        # A list for each tensor may be cached later on.
         self._slack = _SLACK._replace(objects=_SLACK.objects + self.small_tensors)
         self.outcome = Outcome()
         self._supervisor, self._folder = supervisor, folder
