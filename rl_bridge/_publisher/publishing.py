@@ -56,6 +56,7 @@ class Publishing(Role):
         self._comparer: Comparer | None = None
         self._misses = 0
         self._published_in: dict[int, View] = {}  # the last version that counted, and its view
+        self._unseated_in: int | None = None  # the term, while it has no seat after a stall
         self._closing = self._finished = self._stopped = False
         self._filling: list[int] = []  # the buffer that is being reused, which readers should keep mapped
         self._turn = Lock()
@@ -119,7 +120,7 @@ class Publishing(Role):
         await membership.confirm()
         if self._finished:
             raise RuntimeError("this publisher has called finish(), so it can publish no more")
-        if self.retention.broken or self.retention.stale(version):
+        if self.retention.broken or self.retention.stale(version) or self._unseated_in is not None:
             # Only the store can say whether a new run has begun. A version that goes back needs one.
             with anyio.move_on_after(None if self.retention.stale(version) else 2 * membership.lease):
                 await self.changed.until(
@@ -184,8 +185,7 @@ class Publishing(Role):
             if (rank, world_size) == (me.rank, me.world_size) and self._view and self._view.active:
                 return  # a new term would void what the other ranks have published meanwhile
             # What waits for a term to form was cut for the old rank, and must not count in the new one.
-            self.snapshots.all = [s for s in self.snapshots.all if s.term is not None]
-            self.tracking.abandon_unformed()
+            self._forget_unformed()
             await self.membership.update(rank=rank, world_size=world_size, reconfigured=me.reconfigured + 1)
             await self.membership.catch_up()
 
@@ -214,7 +214,15 @@ class Publishing(Role):
                 self.retention.hear(tally, self.snapshots.all)
         return min(self.tracking.observe(), self._counter.wake if self._counter else math.inf)
 
+    def _forget_unformed(self) -> None:
+        self.snapshots.all = [s for s in self.snapshots.all if s.term is not None]
+        self.tracking.abandon_unformed()
+        self._unseated_in = None
+
     def _enter(self, view: View | None) -> None:
+        if view and self._unseated_in not in (None, view.term):
+            self._forget_unformed()  # it was published for the run that this rank was in, and that has ended
+        self._unseated_in = self._view.term if self._view and self.membership.view is None else None
         self.retention.enter(view, self.membership.roster.head, self.snapshots.all)
         self._team.enter(view if view and view.active else None)
         self._counter = self._comparer = None

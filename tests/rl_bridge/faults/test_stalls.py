@@ -297,3 +297,20 @@ def test_a_trainer_that_is_first_back_to_an_emptied_store_waits_for_its_team(spa
         everyone([first, second], "publish", 2)
         assert generator.sync() == 2
         assert generator.holds(2)
+
+
+def test_what_a_woken_trainer_publishes_for_its_old_run_does_not_count_in_the_next(url, cluster):
+    (first,), others = cluster.trainers(3, [0], lease=2), cluster.trainers(3, [1, 2])
+    (generator,) = cluster.group("g")
+    everyone([first, *others], "publish", 5)
+    assert generator.sync() == 5
+    with Job(url) as job:
+        first.freeze()
+        others[0].kill()
+        until(lambda: len(job.members()) == 2)
+        first.thaw()
+        until(lambda: len(job.members()) == 3)
+    first.publish(6)
+    everyone([first, *cluster.trainers(3, [1]), others[1]], "publish", 3)
+    assert generator.sync() == 3
+    assert generator.holds(3)
