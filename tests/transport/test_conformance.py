@@ -277,7 +277,7 @@ async def _send_one_large(end, stalled):
 async def _cancel_in_mid_transfer(end, stalled):
     target = _target(end)[: LARGE if stalled else LARGE // 8]
     async with end.receiver() as receiver:
-        sender = await end.hear()
+        sender, thaw = await end.hear(), contextlib.ExitStack()  # one that was not stopped may have exited
         async with anyio.create_task_group() as group:
 
             async def cancel():
@@ -285,15 +285,16 @@ async def _cancel_in_mid_transfer(end, stalled):
                 await anyio.lowlevel.checkpoint_if_cancelled()
                 if stalled:
                     os.kill(sender, signal.SIGSTOP)
+                    thaw.callback(os.kill, sender, signal.SIGCONT)
                 group.cancel_scope.cancel()
 
             group.start_soon(cancel)
             await receiver.recv(into={"w": target})
             group.cancel_scope.cancel()
-            os.kill(sender, signal.SIGCONT)
+            thaw.close()
             return "the transfer outran the cancellation"
         probes = target[:: 1 << 16].zero_()
-        os.kill(sender, signal.SIGCONT)
+        thaw.close()
         with contextlib.suppress(transport.PeerLost):  # a message cut short ends the channel; none is skipped
             assert _summary(await receiver.recv()) == ({}, len(target), 1, 1)
             assert (await receiver.recv()).meta == "next"
