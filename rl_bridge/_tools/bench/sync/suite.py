@@ -83,7 +83,7 @@ def run(
 
 
 def speed_rows(runs: dict[str, Run], backend: str, device: str, shared_gpus: bool) -> Iterator[Row]:
-    """The collective is timed in its usual form, tensor by tensor, and in its fastest."""
+    """The collective is timed in its usual form, tensor by tensor, and in buckets."""
 
     def faster(peer: str, than: Run, target: float | None) -> Row:
         ours = runs[backend].seconds
@@ -99,9 +99,8 @@ def speed_rows(runs: dict[str, Run], backend: str, device: str, shared_gpus: boo
     else:
         library, target = "NCCL", 3 if same_host else None
     yield faster(f"{library} all-gather + broadcast", runs["per tensor"], target)
-    if runs["in buckets"].seconds < runs["per tensor"].seconds:
-        target = 3 if device == "cpu" and backend == "tcp" else None
-        yield faster(f"{library} in {_BUCKET_BYTES[device] // _MIB} MiB buckets", runs["in buckets"], target)
+    target = 3 if device == "cpu" and backend == "tcp" else None
+    yield faster(f"{library} in {_BUCKET_BYTES[device] // _MIB} MiB buckets", runs["in buckets"], target)
     if same_host and "safetensors" in runs:
         yield faster("safetensors on tmpfs", runs["safetensors"], 3)
     elif same_host:
