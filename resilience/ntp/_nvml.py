@@ -24,7 +24,9 @@ class NvmlPower:
         try:
             self._nvml: Any = importlib.import_module("pynvml")
         except ImportError as error:
-            raise ImportError("NvmlPower needs nvidia-ml-py: pip install 'rl-bridge[power]'") from error
+            raise ImportError(
+                "NvmlPower needs nvidia-ml-py: pip install '.[power]' in rl-bridge's clone"
+            ) from error
         self._uuid = _uuid(device)
         self._lock = threading.RLock()  # a signal handler may call close()
         self._handle: Any = None

@@ -50,7 +50,9 @@ class Metrics:
     def __init__(self, address: str = "127.0.0.1:0") -> None:
         self._host, self._port = sockets.parse(address)
         if importlib.util.find_spec("prometheus_client") is None:
-            raise ImportError("Metrics needs prometheus-client: pip install 'rl-bridge[metrics]'")
+            raise ImportError(
+                "Metrics needs prometheus-client: pip install '.[metrics]' in rl-bridge's clone"
+            )
         self._running: tuple[WSGIServer, threading.Thread] | None = None
 
     @property

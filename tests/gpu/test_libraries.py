@@ -122,5 +122,5 @@ def test_torch_has_what_the_stand_in_has():
 def test_a_missing_library_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    with pytest.raises(BackendUnavailable, match=r"pip install 'rl-bridge\[cu13\]'"):
+    with pytest.raises(BackendUnavailable, match=r"pip install '\.\[cu13\]'"):
         libraries.load("cupy")

@@ -38,7 +38,9 @@ def publish(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with one_line_errors(), contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         if not all(map(importlib.util.find_spec, ("safetensors", "huggingface_hub"))):
-            raise ImportError("publish needs the `models` extra: pip install 'rl-bridge[models]'")
+            raise ImportError(
+                "publish needs the `models` extra: pip install '.[models]' in rl-bridge's clone"
+            )
         from rich.console import Console
         from rich.progress import track
 

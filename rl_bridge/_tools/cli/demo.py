@@ -40,7 +40,7 @@ def demo(
             param_hint="--steps",
         )
     if importlib.util.find_spec("transformers") is None:
-        fail("the demo needs transformers, from the `models` extra: pip install 'rl-bridge[models]'")
+        fail("the demo needs transformers: pip install '.[models]' in rl-bridge's clone")
     console = Console(highlight=False, markup=False, soft_wrap=True)
     environment = {
         "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // (2 * tp if ntp else max(2, tp)))),

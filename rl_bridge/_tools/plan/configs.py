@@ -50,7 +50,7 @@ def catalogue(config: Mapping[str, Any]) -> models.Catalogue:
         )
         raise LayoutError(
             f"{found}, and shapes follow from a config only for the types of the installed transformers "
-            "(pip install 'rl-bridge[models]'); give the model's safetensors files, or its folder"
+            "(pip install '.[models]' in rl-bridge's clone); give the model's safetensors files, or its folder"
         )
     from transformers import CONFIG_MAPPING
 

@@ -144,7 +144,7 @@ def _from_hub(name: str, stored: dict[str, Tensor]) -> Path:
         import huggingface_hub as hub
     except ImportError:
         raise PlanError(
-            f"there is no file or folder {name}; to look on the hub, run pip install 'rl-bridge[models]'"
+            f"there is no file or folder {name}; for the hub, pip install '.[models]' in rl-bridge's clone"
         ) from None
     try:
         config = Path(hub.hf_hub_download(name, "config.json"))

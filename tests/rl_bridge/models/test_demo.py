@@ -138,7 +138,7 @@ def test_missing_transformers_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     result = CliRunner().invoke(app, ["demo"])
     assert result.exit_code == 1
-    assert "rl-bridge[models]" in result.stderr
+    assert "pip install '.[models]'" in result.stderr
 
 
 def test_the_reward():

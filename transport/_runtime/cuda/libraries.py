@@ -14,5 +14,5 @@ def load(module: str) -> Any:
     except ImportError as error:
         major = (torch.version.cuda or "12").partition(".")[0]
         raise BackendUnavailable(
-            f"cannot import {module} ({error}); run pip install 'rl-bridge[cu{major}]'"
+            f"cannot import {module} ({error}); run pip install '.[cu{major}]' in rl-bridge's clone"
         ) from error

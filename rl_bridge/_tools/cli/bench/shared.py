@@ -14,4 +14,4 @@ Check = Annotated[bool, typer.Option("--check", help="Exit with status 1 if a ta
 def require(*packages: str) -> None:
     for package in packages:
         if importlib.util.find_spec(package) is None:
-            fail(f"this benchmark needs {package}, from the `bench` extra: pip install 'rl-bridge[bench]'")
+            fail(f"this benchmark needs {package}: pip install '.[bench]' in rl-bridge's clone")
