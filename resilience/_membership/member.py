@@ -66,7 +66,7 @@ class Membership(Session):
         self._lease_id = self._returns = 0
         self._state = MemberState.NEW
         self._ticked = self._renewed = time.monotonic()
-        self._stall = 0.0  # its length, while the member is in doubt
+        self._stall = 0.0  # its length, until the store has answered
         self._seat: View | None = None  # the last view that it had a seat in
         self._refused: Reason | None = None
         self._waited_in: str | None = None
@@ -241,7 +241,8 @@ class Membership(Session):
 
     async def _verdict(self, store: Store, roster: Roster) -> Reason | None:
         def judged() -> Reason | None:
-            return transactions.verdict(self.roster, roster, self.me, stalled=bool(self._stall))
+            stalled = self._state.in_doubt and self._stall > 0
+            return transactions.verdict(self.roster, roster, self.me, stalled=stalled)
 
         # A store that has lost the view cannot say whether the team lives, until its other ranks are back.
         if judged() == SILENT and self._seat and transactions.has_lost(roster, self.me.team, self._seat):
@@ -292,9 +293,11 @@ class Membership(Session):
         )
 
     def _hear(self, news: News) -> None:
-        self._state = self._state.after(news)
-        if not self._state.in_doubt:
+        doubted, self._state = self._state.in_doubt, self._state.after(news)
+        if not self._state.in_doubt and news is not News.STORE_AWAY:
             self._stall = 0.0
+            if doubted:
+                self.changed.notify()
 
     def _stood_still(self, now: float) -> bool:
         """Long enough for the lease to have ended, if the last renewal never left."""
@@ -309,15 +312,14 @@ class Membership(Session):
     async def _renew(self) -> None:
         while True:
             self._tick()
-            doubted = self._state is MemberState.STALLED
             with anyio.move_on_after(self.lease / _RENEWALS) as interval:
                 with contextlib.suppress(PeerLost):
                     if self.store and await self.store.renew(self._lease_id):
                         self._renewed = self._ticked
-                        # An answer that was on its way before a stall says nothing of the time since.
-                        if doubted:
-                            self._hear(News.RENEWED)
-                            self.changed.notify()
+                        self._tick()
+                        self._hear(News.RENEWED)
+                        if self._state is MemberState.WAKING:
+                            continue
                 if self.me.settling and time.monotonic() > self._settled_at:
                     self.me = replace(self.me, settling=False)
                     self.changed.notify()

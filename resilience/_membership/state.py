@@ -10,6 +10,7 @@ class MemberState(enum.Enum):
     APPLYING = enum.auto()  # it has a record, and is finding out whether its rank is free
     ADMITTED = enum.auto()
     STALLED = enum.auto()  # its process stood still for about a lease, and the store has yet to answer
+    WAKING = enum.auto()  # it has had one answer since, which may have been on its way before the stall
     LAPSED = enum.auto()  # its record is gone, and it has yet to learn whether it was dropped
 
     @property
@@ -18,7 +19,7 @@ class MemberState(enum.Enum):
 
     @property
     def in_doubt(self) -> bool:
-        return self in (MemberState.STALLED, MemberState.LAPSED)
+        return self in _IN_DOUBT
 
     def after(self, news: "News") -> "MemberState":
         return _TRANSITIONS.get((self, news), self)
@@ -30,21 +31,22 @@ class News(enum.Enum):
     REGISTERED = enum.auto()  # a new connection to the store has found its record, or has written it
     RANK_FREE = enum.auto()
     STALL = enum.auto()
-    RENEWED = enum.auto()  # a renewal that was sent after the stall has succeeded
+    RENEWED = enum.auto()
     RECORD_GONE = enum.auto()
     STORE_AWAY = enum.auto()  # for a whole lease, in which nobody can have been dropped either
 
 
+_IN_DOUBT = MemberState.STALLED, MemberState.WAKING, MemberState.LAPSED
 # Any other news changes nothing. A member that was dropped for good has `Session.error` set, in any state.
 _TRANSITIONS = {
     (MemberState.NEW, News.REGISTERED): MemberState.APPLYING,
     (MemberState.APPLYING, News.RANK_FREE): MemberState.ADMITTED,
     (MemberState.ADMITTED, News.STALL): MemberState.STALLED,
     (MemberState.ADMITTED, News.RECORD_GONE): MemberState.LAPSED,
-    (MemberState.STALLED, News.RENEWED): MemberState.ADMITTED,
-    (MemberState.STALLED, News.RECORD_GONE): MemberState.LAPSED,
-    (MemberState.STALLED, News.REGISTERED): MemberState.ADMITTED,
-    (MemberState.STALLED, News.STORE_AWAY): MemberState.ADMITTED,
-    (MemberState.LAPSED, News.REGISTERED): MemberState.ADMITTED,
-    (MemberState.LAPSED, News.STORE_AWAY): MemberState.ADMITTED,
+    (MemberState.STALLED, News.RENEWED): MemberState.WAKING,
+    (MemberState.WAKING, News.RENEWED): MemberState.ADMITTED,
+    (MemberState.WAKING, News.STALL): MemberState.STALLED,
+    **{(state, News.RECORD_GONE): MemberState.LAPSED for state in _IN_DOUBT},
+    **{(state, News.REGISTERED): MemberState.ADMITTED for state in _IN_DOUBT},
+    **{(state, News.STORE_AWAY): MemberState.ADMITTED for state in _IN_DOUBT},
 }

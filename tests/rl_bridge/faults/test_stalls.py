@@ -206,8 +206,19 @@ def test_a_holder_that_returns_during_a_fetch_does_not_spoil_the_next_one(url, s
         assert (subscriber.sync(timeout=30), w.tolist()) == (2, [2] * 4)
 
 
-def test_on_etcd_too(etcd, spawn):
-    test_a_trainer_that_held_the_gil_goes_on(etcd.url("stalls"), spawn, 1, [0])
+def test_on_etcd_a_renewal_that_was_answered_during_a_stall_does_not_hide_it(etcd, spawn):
+    url, (node,) = etcd.url("stalls"), etcd.nodes
+    (rank,), w = started([spawn(trainer, url)]), torch.zeros(2)
+    with Subscriber(url, {"w": w}, group="g") as subscriber, Job(url) as job:
+        node.freeze()
+        time.sleep(LEASE / 4)  # for a renewal to be on its way
+        assert rank.ask("stall") == "stalling"
+        node.thaw()
+        until(lambda: len(job.members()) == 1)
+        wake([rank])
+        rank.send(1)
+        assert (subscriber.sync(timeout=30), w.tolist(), rank.recv()) == (1, [1, 1], ["g"])
+    assert any("stalled for" in line for line in rank.ask(None))
 
 
 @pytest.mark.parametrize("replacement", ["is there", "has come and gone"])
