@@ -1,15 +1,19 @@
 import gc
 import os
+import zlib
+from multiprocessing import forkserver
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from rl_bridge.blocking import Coordinator
 from tests.etcd import Etcd
 from tests.procs import Child
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 
@@ -23,6 +27,12 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+@pytest.fixture(autouse=True)
+def seeded(request):
+    """A test draws the same tensors in every run, whichever tests came before it."""
+    torch.default_generator.manual_seed(zlib.crc32(request.node.nodeid.encode()))
 
 
 @pytest.fixture
@@ -52,8 +62,14 @@ def store_url(request):
             yield coordinator.url
 
 
+@pytest.fixture(scope="session")
+def fork_server():
+    """All children have its environment, so it must not start under the variables that one test has set."""
+    forkserver.ensure_running()
+
+
 @pytest.fixture
-def spawn():
+def spawn(fork_server):
     """Starts `Child` processes, and kills those that outlive the test."""
     children = []
 

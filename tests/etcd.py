@@ -36,6 +36,11 @@ def free_ports(count):
     return ports[:count]
 
 
+def free_address():
+    """For a server that starts late or restarts: a port that the kernel chose could go to another meanwhile."""
+    return f"127.0.0.1:{free_ports(1)[0]}"
+
+
 class Certificates:
     """A new CA, and one certificate from it that serves 127.0.0.1 and identifies a client."""
 
@@ -89,7 +94,7 @@ class Node:
     def thaw(self):
         self._process.send_signal(signal.SIGCONT)
 
-    def call(self, path, body=None, timeout=2):
+    def call(self, path, body=None, timeout=30):
         """One request to etcd's JSON interface, such as `call("kv/compaction", {"revision": 9})`."""
         opener = urllib.request.build_opener(
             urllib.request.ProxyHandler({}),

@@ -32,6 +32,7 @@ if not os.environ.get("TESTS_ON_GPU"):
     for name in _WITHOUT_A_GPU:
         importlib.import_module(name)
     importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
+importlib.import_module("torch").default_generator.manual_seed(20_000_003)  # no test's own seed
 # A full collection would copy every page that a child shares, and stop its heartbeats for most of a short lease.
 gc.freeze()
 gc.enable()

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import signal
 import time
 import traceback
@@ -40,6 +41,9 @@ class Child:
 
     def freeze(self):
         os.kill(self.pid, signal.SIGSTOP)
+        self.wait_until_frozen()
+
+    def wait_until_frozen(self):
         until(lambda: psutil.Process(self.pid).status() == psutil.STATUS_STOPPED)
 
     def thaw(self):
@@ -79,3 +83,20 @@ def until(condition, timeout=30):
             raise TimeoutError(f"still false after {timeout} s")
         time.sleep(0.005)
     return value
+
+
+def times_out_saying(match, call, *args, timeout=0.2, **options):
+    """For a call that must time out, with a text that needs news from a peer. Returns that text.
+
+    The call gets twice as long each time, until the machine has been quick enough for the news to arrive.
+    """
+    while True:
+        try:
+            result = call(*args, timeout=timeout, **options)
+        except TimeoutError as error:
+            if re.search(match, str(error)):
+                return str(error)
+            assert timeout < 10, f"{match!r} is not in {error}"  # noqa: PT017
+        else:
+            raise AssertionError(f"it did not time out, and returned {result!r}")
+        timeout *= 2

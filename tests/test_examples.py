@@ -3,18 +3,17 @@
 import contextlib
 import os
 import re
-import socket
 import subprocess
 import sys
 
 from bench.hosts import Network, enter
 from rl_bridge._tools.bench.transport.rollouts import ray_environment
 from tests import ROOT
+from tests.etcd import free_ports
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
+    return free_ports(1)[0]
 
 
 @contextlib.contextmanager

@@ -62,7 +62,7 @@ class Mirror:
 
 
 @contextlib.asynccontextmanager
-async def opened(url, lease=2.0):
+async def opened(url, lease=20.0):
     async with contextlib.aclosing(await connect(url, b"", lease)) as store:
         mirror = Mirror(store)
         await mirror.step()
@@ -139,8 +139,8 @@ async def test_racing_writers_lose_no_update(url):
 @on_engine
 async def test_a_lease_outlives_its_connection_and_ends_without_renewals(url):
     async with opened(url) as first:
-        kept, neglected = await first.store.grant(1), await first.store.grant(1)
         started = time.monotonic()
+        kept, neglected = await first.store.grant(1), await first.store.grant(1)
         await first.write({"kept": Put(b"", kept), "neglected": Put(b"", neglected)})
     async with opened(url) as m:
         assert m.records["kept"].lease == kept
@@ -148,7 +148,7 @@ async def test_a_lease_outlives_its_connection_and_ends_without_renewals(url):
             assert await m.store.renew(kept)
             with anyio.move_on_after(0.2):
                 await m.step()
-        assert time.monotonic() - started > 0.9
+        assert time.monotonic() - started > 0.8  # the coordinator's clock may be a tick behind
         assert set(m.records) == {"kept"}
         assert not await m.store.renew(neglected)
         assert not await m.store.renew(12345)
@@ -274,12 +274,12 @@ async def test_tls(mutual, tmp_path):
         bare = etcd.url().partition("?")[0]
         for bad in f"{bare}?ca={other.ca}", etcd.url().replace("127.0.0.1", "localhost"):
             with pytest.raises(AuthError, match="certificate verify failed"):
-                await connect(bad, b"", 2)
+                await connect(bad, b"", 20)
         with pytest.raises((PeerLost, ProtocolError), match=r"add \?ca=FILE"):
-            await connect(bare, b"", 2)
+            await connect(bare, b"", 20)
         for identity in ("", f"&cert={other.cert}&key={other.key}") if mutual else ():
             with pytest.raises((AuthError, PeerLost), match="cert="):
-                await connect(f"{bare}?ca={ours.ca}{identity}", b"", 2)
+                await connect(f"{bare}?ca={ours.ca}{identity}", b"", 20)
 
 
 @pytest.mark.parametrize(

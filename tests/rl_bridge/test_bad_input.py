@@ -12,6 +12,7 @@ import transport
 from resilience import LayoutError
 from rl_bridge import Shard, blocking
 from rl_bridge.blocking import Coordinator, Publisher, Subscriber
+from tests.procs import times_out_saying
 
 
 @pytest.mark.parametrize(
@@ -216,8 +217,7 @@ def test_a_coordinator_that_is_not_there_is_named():
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         url = f"tcp://127.0.0.1:{closed.getsockname()[1]}"
-        with (
-            pytest.raises(TimeoutError, match=r"coordinator at 127.*nothing listens"),
-            Publisher(url, join_timeout=0.2),
-        ):
-            pass
+        times_out_saying(
+            "coordinator at 127.*nothing listens",
+            lambda timeout: Publisher(url, join_timeout=timeout).__enter__(),
+        )

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from rl_bridge._tools.cli import main
 from rl_bridge.blocking import Publisher, Subscriber
+from tests.procs import times_out_saying
 from tests.rl_bridge.actors import everyone, full
 
 INDEX = "model.safetensors.index.json"
@@ -34,6 +35,12 @@ def command(parent, *arguments):
         except SystemExit as exit:
             return exit.code, errors.getvalue()
     return None
+
+
+def pull_in_vain(spawn, folder, url, timeout):
+    status, errors = spawn(command, "pull", folder, "--url", url, "--timeout", timeout).recv()
+    assert status == 1
+    raise TimeoutError(errors)
 
 
 @pytest.fixture
@@ -142,8 +149,7 @@ def test_pull_does_not_pass_off_one_stage_as_the_model(spawn, url, tmp_path):
             first.publish({"a": torch.ones(1)}, 1)
             second.publish({"b": torch.ones(1)}, 1)
             probe.sync(timeout=20)
-        status, errors = spawn(command, "pull", tmp_path, "--url", url, "--timeout", 1).recv()
-        assert (status, "holds all of 'b'" in errors) == (1, True)
+        times_out_saying("holds all of 'b'", pull_in_vain, spawn, tmp_path, url, timeout=0.5)
         puller = spawn(command, "pull", tmp_path, "--url", url, "--partial")
         assert (puller.recv(), puller.recv()[0]) == ("1", 0)
     assert list(load_file(tmp_path / "model.safetensors")) == ["a"]
@@ -165,5 +171,5 @@ def test_a_pull_that_is_cut_off_leaves_the_old_checkpoint_and_nothing_else(spawn
 
 
 def test_pull_from_a_job_without_a_version_says_so(spawn, url, tmp_path):
-    status, errors = spawn(command, "pull", tmp_path, "--url", url, "--timeout", 1).recv()
-    assert (status, "no live member holds" in errors, list(tmp_path.iterdir())) == (1, True, [])
+    times_out_saying("no live member holds", pull_in_vain, spawn, tmp_path, url, timeout=0.5)
+    assert not list(tmp_path.iterdir())

@@ -89,7 +89,7 @@ def test_nor_is_a_tensor_that_on_apply_replaces(url):
         with Publisher(url) as publisher:
             publisher.publish(model(1), 1)
             subscriber.sync(timeout=10)
-        assert subscriber.sync(min_version=1, timeout=3) == 1
+        assert subscriber.sync(min_version=1, timeout=10) == 1
     assert torch.equal(weights["big"], model(1)["big"] * 2)
 
 

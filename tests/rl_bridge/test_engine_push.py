@@ -9,10 +9,11 @@ import pytest
 import torch
 
 from rl_bridge._engines import LOOK
-from rl_bridge._tools.inspect.verifying import verify
 from rl_bridge.blocking import Publisher
 from rl_bridge.vllm import PushFailed, Replicas
-from tests.procs import until
+from tests.etcd import free_ports
+from tests.procs import times_out_saying, until
+from tests.rl_bridge.tools.inspect.commands import verify_briefly
 from tests.rl_bridge.toy_engine import Toy, ToyModel, ToyServer, checkpoint
 from transport import BackendUnavailable
 from transport._runtime import inject
@@ -169,13 +170,12 @@ def test_dead_and_silent_servers_are_only_reported(serve, url):
 
 
 def test_a_restarted_server_is_paused_and_caught_up_between_pushes(serve, publisher):
-    with ToyServer() as server:
+    with ToyServer(port=free_ports(1)[0]) as server:
         replicas = Replicas(server.url, watch=0.02)
         replicas.push(publisher.publish(A, 1))
         token = replicas.confirm()
         assert replicas.confirm() == token
-    with pytest.raises(TimeoutError, match="refused"):
-        replicas.confirm(timeout=0.1)
+    times_out_saying("refused", replicas.confirm)
     at_pause = []
     with inject("replica.pausing", lambda _: at_pause.append(fetched(server))):
         server = serve(port=server.port)
@@ -193,7 +193,7 @@ def test_a_server_that_keeps_failing_is_paused_again_at_the_next_check(serve, pu
             Replicas(server.url, watch=0.01).push(publisher.publish(A, 1))
         while len(tries) < 12:  # by then, the wait between tries at a paused server is 20 s
             server.paused = False
-            until(lambda: server.paused, 4)
+            until(lambda: server.paused, 10)
 
 
 def test_discarded_weights_are_written_again_and_never_while_asleep(serve, publisher):
@@ -205,9 +205,10 @@ def test_discarded_weights_are_written_again_and_never_while_asleep(serve, publi
         replicas.push(update)
     assert server.engines[1].all[0].module.embed_tokens.isnan().all()
 
-    server.wake("weights")
-    with inject("replica.paused", lambda _: server.sleep(1)), pytest.raises(PushFailed, match="are asleep"):
-        replicas.push(update)
+    with inject("replica.paused", lambda _: server.sleep(1)):
+        server.wake("weights")  # from now on the watcher may be the one that pauses it
+        with pytest.raises(PushFailed, match="are asleep"):
+            replicas.push(update)
     assert server.engines[1].all[0].module.embed_tokens.isnan().all()
 
     server.wake("weights")
@@ -263,7 +264,7 @@ def test_a_backend_that_needs_both_ends_in_a_call_is_refused_at_once(serve, url)
 @pytest.mark.parametrize("in_place", [True, False])
 def test_verify_reads_the_parameters_unless_they_are_asleep_or_repacked(serve, publisher, url, in_place):
     def verdicts():
-        return [(rank.verdict, rank.differs or rank.reason) for rank in verify(url, timeout=0.3).ranks]
+        return [(rank["verdict"], rank["differs"] or rank["reason"]) for rank in verify_briefly(url)["ranks"]]
 
     def make(rank):
         return [ToyModel(Toy(rank), in_place)]

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
@@ -15,7 +16,7 @@ import rl_bridge
 from rl_bridge import Dropped, LayoutError, blocking
 from rl_bridge._tools.cli import app, main
 from tests.etcd import free_ports
-from tests.procs import until
+from tests.procs import times_out_saying, until
 from transport import AuthError, Closed
 
 
@@ -124,27 +125,23 @@ def test_a_restarted_coordinator_that_is_still_empty_is_no_change(spawn):
     with contextlib.ExitStack() as first:
         first.enter_context(blocking.Coordinator(url))
         (child := spawn(member, url, 5)).recv()
-        with blocking.Job(url, timeout=0.5) as job:
+        with blocking.Job(url, timeout=30) as job, ThreadPoolExecutor() as pool:
             before = job.members()
             threading.Thread(target=seen.extend, args=[job.watch()], daemon=True).start()
             child.freeze()  # so that the job is back first
             first.close()
             with blocking.Coordinator(url):
+                members = pool.submit(job.members)
                 with pytest.raises(TimeoutError):
-                    job.members()
+                    members.result(0.5)
                 child.thaw()
-
-                def members():
-                    with contextlib.suppress(TimeoutError):
-                        return job.members()
-
-                assert until(members) == before
+                assert members.result() == before
                 assert seen == []
 
 
 def test_a_job_that_cannot_be_reached():
-    with pytest.raises(TimeoutError, match="nothing listens"):
-        blocking.Job(f"tcp://127.0.0.1:{free_ports(1)[0]}", timeout=0.1).__enter__()
+    url = f"tcp://127.0.0.1:{free_ports(1)[0]}"
+    times_out_saying("nothing listens", lambda timeout: blocking.Job(url, timeout=timeout).__enter__())
     with blocking.Coordinator(token="one") as coordinator, pytest.raises(AuthError):
         blocking.Job(coordinator.url, token="other").__enter__()
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from rl_bridge.blocking import Publisher, Subscriber
+from tests.procs import times_out_saying
 from tests.rl_bridge.actors import blank, everyone, full, holds
 from transport import PeerLost
 
@@ -37,8 +38,7 @@ def test_a_change_before_wait_returns_is_detected_and_not_shipped(url, change):
     with Subscriber(url, blank(mib=8)) as subscriber, Publisher(url, snapshot=False) as publisher:
         update = publisher.publish(source, version=1)
         change(source["rows"])
-        with pytest.raises(TimeoutError, match="changed"):
-            subscriber.sync(timeout=1)
+        times_out_saying("changed", subscriber.sync)
         with pytest.raises(RuntimeError, match="leave them alone"):
             update.wait(20)
         assert (subscriber.weights["rows"].tensor == -1).all()

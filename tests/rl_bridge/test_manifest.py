@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-import time
+import threading
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from torch import nn
 from resilience import split
 from rl_bridge import LayoutError, Shard
 from rl_bridge.blocking import Coordinator, Publisher, Subscriber
-from tests.procs import until
+from tests.procs import times_out_saying, until
 from tests.rl_bridge.tools.inspect.commands import differences
 from transport._runtime import inject
 
@@ -66,10 +66,11 @@ def test_a_mended_version_is_waited_for_while_it_is_compared(url):
         publish(ranks, [{"w": torch.zeros(2)}, {"w": torch.ones(2)}], 1)
         with pytest.raises(LayoutError):
             subscriber.sync(timeout=10)
-        with inject("replicas.checksums", lambda: time.sleep(0.5)):
+        may_compare = threading.Event()
+        with inject("replicas.checksums", lambda: may_compare.wait(30)):
             update = publish(ranks, [{"w": torch.ones(2)}] * 2, 2)[0]
-            with pytest.raises(TimeoutError, match="still being compared"):
-                update.wait(0.2)
+            times_out_saying("still being compared", update.wait)
+            threading.Timer(0.2, may_compare.set).start()
             assert subscriber.sync(timeout=10) == 2
 
 

@@ -14,6 +14,7 @@ import torch
 from resilience._transfer.delta_policy import DeltaChoice
 from rl_bridge import Shard
 from rl_bridge.blocking import Publisher, Subscriber
+from tests.procs import times_out_saying
 from tests.rl_bridge.actors import MIB, blank, full, holds
 from transport import PeerLost
 from transport._runtime import inject
@@ -106,12 +107,8 @@ def test_live_weights_that_are_swapped_out_during_a_copy_and_back_are_not_sent(u
     swap = source["rows"].data.neg_
     with Subscriber(url, target) as subscriber, Publisher(url, snapshot=False) as publisher:
         publisher.publish(source, version=1)
-        with (
-            inject("live.copying", swap),
-            inject("live.copied", swap),
-            pytest.raises(TimeoutError, match="changed"),
-        ):
-            subscriber.sync(timeout=1)
+        with inject("live.copying", swap), inject("live.copied", swap):
+            times_out_saying("changed", subscriber.sync)
         assert (target["rows"].tensor == -1).all()
         publisher.publish(source, version=2)
         assert (subscriber.sync(timeout=20), holds(target, 1)) == (2, True)
@@ -167,14 +164,16 @@ def test_a_snapshot_that_does_not_fit_is_an_error_and_not_a_kill(url, monkeypatc
 
 
 def test_a_trainer_that_pauses_in_a_read_does_not_make_its_reader_slow(cluster):
-    options = {"backend": "tcp", "mib": 8, "lease": 3}
-    (trainer,), (generator,) = cluster.trainers(min_rate=64 * MIB, **options), cluster.group("g", **options)
+    options = {"backend": "tcp", "mib": 8}
+    (trainer,) = cluster.trainers(min_rate=64 * MIB, lease=3, **options)
+    (generator,) = cluster.group("g", **options)
     for version in 1, 2, 3:  # each pause is within the lease, and together they are beyond it
         trainer.each_chunk("freeze", after=2)
         trainer.publish(version)
         generator.start("sync")
         trainer.midway()
-        time.sleep(1.4)
+        trainer.child.wait_until_frozen()
+        time.sleep(1.1)
         trainer.thaw()
         assert (generator.result(), trainer.wait().delivered) == (version, ["g"])
 

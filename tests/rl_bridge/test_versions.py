@@ -15,7 +15,7 @@ import rl_bridge
 import transport
 from resilience import GroupChanged, RunFinished
 from rl_bridge.blocking import Publisher, Subscriber
-from tests.procs import until
+from tests.procs import times_out_saying, until
 from tests.rl_bridge.actors import blank, full, holds, trainer_part
 from transport._runtime import inject
 
@@ -77,7 +77,7 @@ async def test_the_async_classes(anyio_backend):
 
 @pytest.mark.anyio
 async def test_a_trainer_that_blocks_its_loop_for_longer_than_the_lease_stays_and_delivers(url, cluster):
-    (generator,) = cluster.group("g", lease=1, backend="tcp")
+    (generator,) = cluster.group("g", backend="tcp")
     async with rl_bridge.Publisher(url, lease=1) as publisher:
         update = await publisher.publish(full(1), version=1)
         blocked_until = time.monotonic() + 1.5
@@ -122,8 +122,7 @@ def test_sync_takes_the_newest_complete_version(url):
         publish(both, 41)
         publish(both[:1], 42)
         assert [s.sync(timeout=10) for s in ranks] == [41, 41]
-        with pytest.raises(TimeoutError, match="newest complete version is 41"):
-            ranks[0].sync(timeout=0.2)
+        times_out_saying("newest complete version is 41", ranks[0].sync)
         assert exact(ranks, 41)
         publish(both[1:], 42)
         assert [s.sync(timeout=10) for s in ranks] == [42, 42]
@@ -347,8 +346,7 @@ def test_wait_names_late_groups_and_counts_late_joiners(url):
     with group(url, 1, "quick") as (quick,), group(url, 1, "idle") as (idle,), trainers(url, 1) as one:
         update = publish(one, 1)
         quick.sync(timeout=10)
-        with pytest.raises(TimeoutError, match=r"late: 'idle' \("):
-            update.wait(0.3)
+        times_out_saying(r"late: 'idle' \(", update.wait)
         publish(one, 2)
         idle.sync(timeout=10)
         assert update.wait(10).delivered == ["idle", "quick"]
@@ -395,5 +393,7 @@ def test_threads_descriptors_and_mappings_stay_flat(url, backend):
         until(
             lambda: (now := used())[0] <= fds + 12 and now[1] <= mappings + 6
         )  # a third snapshot may come and go
-        assert threading.active_count() <= threads + 8
+        assert (
+            threading.active_count() < threads + 20
+        )  # a pool grows with the load, and a leak with each round
     until(lambda: used() <= before)

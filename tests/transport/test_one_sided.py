@@ -13,6 +13,7 @@ import transport
 from rl_bridge import blocking
 from tests import ROOT
 from tests.docs import pages
+from tests.procs import times_out_saying
 from tests.rl_bridge import actors
 from tests.transport.local import MIB, channel, full
 from transport._runtime import inject
@@ -105,11 +106,8 @@ def test_a_bad_offer_leaves_the_weights_alone_and_is_named_in_the_timeout(url):
         assert subscriber.sync(timeout=30) == 1
         publisher.publish(actors.full(2), 2)
         beyond = _rows([1 << 40, 8, 8, 1])
-        with (
-            inject("one_sided.offer", lambda offer: setattr(offer, "rows", beyond)),
-            pytest.raises(TimeoutError, match="outside its registered buffer"),
-        ):
-            subscriber.sync(timeout=1.5)
+        with inject("one_sided.offer", lambda offer: setattr(offer, "rows", beyond)):
+            times_out_saying("outside its registered buffer", subscriber.sync)
         assert actors.holds(weights, 1)
         assert subscriber.sync(timeout=30) == 2
     assert actors.holds(weights, 2)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -13,7 +14,9 @@ from torch.nn.functional import pad
 
 from rl_bridge import LayoutError, Shard, fp8_destinations
 from rl_bridge.blocking import Publisher, Subscriber
+from tests.procs import times_out_saying
 from transport import PeerLost
+from transport._runtime import inject
 
 FP8 = torch.float8_e4m3fn
 
@@ -166,8 +169,7 @@ def test_only_ranks_that_share_a_block_wait_and_only_for_each_other(url):
         ranks[1].publish(shares[1], 1, timeout=20)
         together(ranks[2:], shares[2:], 1)
         ranks[0].publish(shares[0], 1, timeout=20)
-        with pytest.raises(TimeoutError, match=r"have not reached it: trainer rank 3 \(timeout"):
-            ranks[2].publish(shares[2], 2, timeout=0.3)
+        times_out_saying(r"have not reached it: trainer rank 3 \(timeout", ranks[2].publish, shares[2], 2)
         ranks[3].publish(shares[3], 2, timeout=20)  # with the maxima that rank 2 left
         with pytest.raises(ValueError, match="the weights have changed since"):
             ranks[2].publish(rows(full * 2, 256, 300), 2, timeout=20)
@@ -189,8 +191,7 @@ def test_ranks_that_disagree_on_the_version_are_told(url):
     shares = [rows(torch.ones(128, 8), 0, 64), rows(torch.ones(128, 8), 64, 128)]
     with trainers(url, 2) as ranks:
         together(ranks, shares, 1)
-        with pytest.raises(TimeoutError):
-            ranks[1].publish(shares[1], 3, timeout=0.3)
+        times_out_saying("have not reached it", ranks[1].publish, shares[1], 3)
         with pytest.raises(PeerLost, match="rank 1 has gone past version 2"):
             ranks[0].publish(shares[0], 2, timeout=20)
         with pytest.raises(ValueError, match="follows an attempt at 3"):
@@ -217,14 +218,16 @@ def test_a_lost_rank_ends_the_wait_and_its_successor_is_traded_with(url, spawn, 
     other = spawn(half, url, rank, lease)
     assert other.recv() == "entered"
     with (
-        Publisher(url, rank=own, world_size=2, fp8=True, lease=lease) as publisher,
+        Publisher(url, rank=own, world_size=2, fp8=True, lease=60) as publisher,
         ThreadPoolExecutor() as pool,
     ):
         if warm:
             other.send(1)
             publisher.publish(share, 1, timeout=20)
-        waiting = pool.submit(publisher.publish, share, 2, timeout=20)
-        time.sleep(0.2)
+        with inject("transform.computing", (begun := threading.Event()).set):
+            waiting = pool.submit(publisher.publish, share, 2, timeout=20)
+            assert begun.wait(30)
+        time.sleep(0.1)
         assert not waiting.done()
         getattr(other, fault)()
         with pytest.raises(PeerLost, match=f"rank {rank}"):

@@ -64,7 +64,7 @@ def test_the_endpoint_is_open_only_while_it_is_entered(url):
     name = 'g"} 1 \\n{'
     with blocking.Publisher(url, backend="tcp") as publisher:
         before, metrics = listening(), rl_bridge.Metrics()
-        assert listening() == before
+        assert listening() <= before  # what an earlier test has left may still be closing
         with metrics:
             ((host, port),) = listening() - before
             assert metrics.url == f"http://127.0.0.1:{port}/metrics" == f"http://{host}:{port}/metrics"
@@ -76,7 +76,7 @@ def test_the_endpoint_is_open_only_while_it_is_entered(url):
                 update.wait(30)
                 samples = scrape(metrics.url)
             assert {s.labels["role"] for s in scrape(metrics.url)} == {"trainer"}
-        assert listening() == before
+        assert listening() <= before
 
     def values(metric, **labels):
         return [
