@@ -1,7 +1,8 @@
 """A job's control traffic at scale: many members without tensors, on a real coordinator.
 
 A quarter of the members are trainer ranks, and the rest are groups of 8. They run the product's own membership, team
-connections, agreement and tracking. Only the data is left out: a fetch ends at once. See docs/launching.md.
+connections, agreement and tracking. Only the data is left out: a fetch ends at once.
+See docs/benchmarks-features.md.
 """
 
 import argparse

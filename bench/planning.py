@@ -1,6 +1,6 @@
 """Plans for a model of Kimi K2's size, from 256 trainer ranks to 128 generator ranks.
 
-Exits with status 1 if a target is missed. docs/bandwidth.md gives the method.
+Exits with status 1 if a target is missed. docs/benchmarks-features.md gives the method.
 """
 
 import multiprocessing
