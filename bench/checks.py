@@ -3,29 +3,21 @@
 import contextlib
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 from bench import harness
 from resilience._layout import whole
-from rl_bridge import blocking
 from rl_bridge._member import Sample
 from rl_bridge._publisher.replicas import ReplicatedParts
+from rl_bridge._tools.bench.harness import WARM_UP, Bench
 from rl_bridge._tools.bench.report import Row
-from rl_bridge._tools.bench.sync.measure import WARM_UP, measure
+from rl_bridge._tools.bench.sync.measure import measure
 from rl_bridge._tools.bench.sync.ours import bridge
 from rl_bridge._tools.bench.sync.rank import Rank, Sync
 from rl_bridge._tools.bench.sync.workload import Workload, of_model
 from rl_bridge._tools.procs import Supervisor
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-@dataclass
-class _Runs:
-    supervisor: Supervisor
-    rounds: int
-    made: dict[str, object] = field(default_factory=dict)
 
 
 def _sampled(version: int) -> bool:
@@ -56,11 +48,8 @@ def alternating(rank: Rank) -> Iterator[Sync]:
         yield sync
 
 
-def _cost(runs: _Runs, name: str, workload: Workload) -> Iterator[Row]:
-    with blocking.Coordinator("127.0.0.1:0") as coordinator:
-        url = coordinator.url
-        run = measure(runs.supervisor, workload, alternating, rounds=runs.rounds, url=url, backend="shm")
-    runs.made[name] = run
+def _cost(bench: Bench, name: str, workload: Workload) -> Iterator[Row]:
+    run = bench.runs[name] = measure(bench, workload, alternating, backend="shm")
     with_samples, without = (
         statistics.median(s for version, s in enumerate(run.rounds, WARM_UP + 1) if _sampled(version) is on)
         for on in (True, False)
@@ -69,15 +58,15 @@ def _cost(runs: _Runs, name: str, workload: Workload) -> Iterator[Row]:
     yield Row(name, with_samples / without, "times", detail, "at most", 1.05)
 
 
-def sharded(runs: _Runs) -> Iterator[Row]:
-    return _cost(runs, "FSDP 2 to TP 2", of_model(_MODEL, 2, 2))
+def sharded(bench: Bench) -> Iterator[Row]:
+    return _cost(bench, "FSDP 2 to TP 2", of_model(_MODEL, 2, 2))
 
 
-def replicated(runs: _Runs) -> Iterator[Row]:
+def replicated(bench: Bench) -> Iterator[Row]:
     workload = of_model(_MODEL, 4, 2)
     for entry in workload.entries:
         entry.boxes[:4] = [whole(entry.shape)] * 4
-    return _cost(runs, "4 replicas to TP 2", workload)
+    return _cost(bench, "4 replicas to TP 2", workload)
 
 
 ROWS = {row.__name__: row for row in (sharded, replicated)}
@@ -88,9 +77,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=60, help="timed syncs for each row, half with samples")
     args = parser.parse_args()
     with Supervisor([__name__]) as supervisor:
-        runs = _Runs(supervisor, args.rounds)
-        rows = harness.measured(ROWS, args.only, runs)
-    harness.conclude(f"{_MODEL} over shared memory", rows, runs.made, as_json=args.json)
+        bench = Bench(supervisor, args.rounds)
+        rows = harness.measured(ROWS, args.only, bench)
+    harness.conclude(f"{_MODEL} over shared memory", rows, bench.runs, as_json=args.json)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from bench import harness
-from rl_bridge import blocking
+from rl_bridge._tools.bench.harness import Bench
 from rl_bridge._tools.bench.report import Row
 from rl_bridge._tools.bench.sync import peers
 from rl_bridge._tools.bench.sync import suite as syncs
@@ -57,7 +57,7 @@ def _copy(name: str, into: torch.Tensor, source: torch.Tensor, pieces: int, targ
     return row
 
 
-def _within_the_gpu(_: Supervisor) -> Iterator[Row]:
+def _within_the_gpu(_: Bench) -> Iterator[Row]:
     noise = _noise()
     columns = noise.view(-1, 2 * _COLUMNS)[:, :_COLUMNS]
     into = torch.zeros_like(columns, memory_format=torch.contiguous_format)
@@ -74,7 +74,7 @@ def _within_the_gpu(_: Supervisor) -> Iterator[Row]:
     yield _copy("copy 16,384 column slices", into, columns, 16_384, None)
 
 
-def _through_the_host(_: Supervisor) -> Iterator[Row]:
+def _through_the_host(_: Bench) -> Iterator[Row]:
     noise, buffer = _noise(), Buffer(_BYTES, pinned=True)
     host, columns = buffer.tensor.view(-1, _COLUMNS), noise.view(-1, 2 * _COLUMNS)[:, :_COLUMNS]
     yield _copy("copy 256 column slices to pinned memory", host, columns, 256, None)
@@ -82,16 +82,16 @@ def _through_the_host(_: Supervisor) -> Iterator[Row]:
     yield _copy("copy 256 tensors from pinned memory", torch.zeros_like(host, device="cuda"), host, 256, None)
 
 
-def _checksum(_: Supervisor) -> Iterator[Row]:
+def _checksum(_: Bench) -> Iterator[Row]:
     data, spare = _noise().chunk(2)
     yield _row("checksum", lambda: Checksum(parallel=True).update(data), lambda: spare.copy_(data), None)
 
 
-def _channel(name: str, peer: str, sizes: list[int], target: float, supervisor: Supervisor) -> Iterator[Row]:
+def _channel(name: str, peer: str, sizes: list[int], target: float, bench: Bench) -> Iterator[Row]:
     """The peer makes one copy of a message, and cuda_ipc two: into a slot and out of it."""
     entries = [entry for entry in channels.ENTRIES if entry.name in (name, peer)]
     loads = [Load(1, size) for size in sizes]
-    ours, theirs = channels.run(supervisor, entries, loads, rounds=_ROUNDS, progress=str).series
+    ours, theirs = (channels.measure(bench, entry, loads) for entry in entries)
     if absent := ours.absent or theirs.absent:
         raise ChildError(absent)
     for mine, other in zip(ours.points, theirs.points, strict=True):
@@ -100,13 +100,14 @@ def _channel(name: str, peer: str, sizes: list[int], target: float, supervisor: 
         yield Row(title, mine.rate / other.rate, "times", detail, target=target)
 
 
-def _sync(supervisor: Supervisor) -> Iterator[Row]:
+def _sync(bench: Bench) -> Iterator[Row]:
     """1 GiB in 256 tensors, from 2 row-sharded trainers to 2 tensor-parallel generators."""
-    run = functools.partial(measure, supervisor, synthetic(1 << 30, 256, 2, 2), device="cuda")
-    with blocking.Coordinator("127.0.0.1:0") as coordinator:
-        ours = run(bridge, rounds=_ROUNDS, url=coordinator.url, backend="cuda_ipc", costs=True)
+    load = synthetic(1 << 30, 256, 2, 2)
+    ours = measure(bench, load, bridge, device="cuda", backend="cuda_ipc", costs=True)
     yield from itertools.islice(syncs.cost_rows(ours, "cuda_ipc sync", 2), 3)
-    theirs = run(peers.gather_and_broadcast, rounds=3, bucket_bytes=str(256 << 20))
+    theirs = measure(
+        Bench(bench.supervisor, 3), load, peers.gather_and_broadcast, device="cuda", bucket_bytes=256 << 20
+    )
     shared = peers.share_gpus(4)  # NCCL then runs over sockets, far from its best
     yield Row(
         f"cuda_ipc sync against NCCL all-gather + broadcast{' over sockets' if shared else ''}",
@@ -133,7 +134,7 @@ def main() -> None:
     args = parser.parse_args()
     if torch.cuda.is_available():
         with Supervisor([syncs.__name__, channels.__name__]) as supervisor:
-            rows = harness.measured(ROWS, args.only, supervisor)
+            rows = harness.measured(ROWS, args.only, Bench(supervisor, _ROUNDS))
     else:
         rows = [Row(name, None, "times", "there is no GPU that torch can use") for name in args.only or ROWS]
     for row in rows:

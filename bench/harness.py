@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
-from rl_bridge._tools.bench.report import Row, check_targets, machine, show, table
+from rl_bridge._tools.bench.report import Report, Row
 from rl_bridge._tools.procs import ChildError
 
 T = TypeVar("T")
@@ -32,6 +32,6 @@ def measured(rows: Mapping[str, Callable[[T], Iterator[Row]]], only: list[str] |
 
 
 def conclude(heading: str, rows: list[Row], runs: object, *, as_json: bool) -> None:
-    report = {"workload": heading, "machine": machine(), "rows": rows, "runs": runs}
-    show(report, f"{heading}\n{machine()}", table(rows), json=as_json)
-    check_targets(rows)
+    report = Report(heading, rows, {"workload": heading, "runs": runs})
+    report.show(json=as_json)
+    report.check()

@@ -6,73 +6,62 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 import torch
 
 from bench import harness
 from resilience import split
 from rl_bridge import Shard, blocking
-from rl_bridge._tools.bench.report import Row
+from rl_bridge._tools.bench.harness import WARM_UP, Bench, rest
+from rl_bridge._tools.bench.report import Row, cost
 from rl_bridge._tools.bench.sync.measure import measure
-from rl_bridge._tools.bench.sync.ours import bridge
-from rl_bridge._tools.bench.sync.rank import rest
+from rl_bridge._tools.bench.sync.ours import TIMEOUT, bridge
 from rl_bridge._tools.bench.sync.workload import DTYPE, synthetic
 from rl_bridge._tools.procs import Parent, Supervisor
 
 _MIB = 1 << 20
-_TIMEOUT = 240
-_WARM_UP, _ROUNDS = 3, 7
+_ROUNDS = 7
 _FSDP, _TP = 16, 8
 
 
-@dataclass
-class _Runs:
-    supervisor: Supervisor
-    made: dict[str, object] = field(default_factory=dict)
-
-
-def tensors(runs: _Runs) -> Iterator[Row]:
+def tensors(bench: Bench) -> Iterator[Row]:
     for backend, target in ("shm", 8), ("tcp", 4):
-        seconds = []
+        seconds = {}
         for count in 16, 16384:
-            with blocking.Coordinator("127.0.0.1:0") as coordinator:
-                load, url = synthetic(64 * _MIB, count, 2, 2), coordinator.url
-                run = measure(runs.supervisor, load, bridge, rounds=_ROUNDS, url=url, backend=backend)
-            runs.made[f"{backend}, {count} tensors"] = run
-            seconds.append(run.seconds)
-        yield _ratio(f"{backend}: 64 MiB as 16,384 tensors, in the time of 16", *seconds, target)
+            run = measure(bench, synthetic(64 * _MIB, count, 2, 2), bridge, backend=backend)
+            bench.runs[f"{backend}, {count} tensors"], seconds[count] = run, run.seconds
+        yield cost(
+            f"{backend}: 64 MiB as 16,384 tensors, in the time of 16", seconds[16384], seconds[16], target
+        )
 
 
-def busy(runs: _Runs) -> Iterator[Row]:
+def busy(bench: Bench) -> Iterator[Row]:
     for name, delta in ("dense", False), ("deltas", True):
-        with blocking.Coordinator("127.0.0.1:0") as coordinator, contextlib.ExitStack() as stack:
-            stack.callback(runs.supervisor.kill_all)
-            trainer = runs.supervisor.start("trainer", _publish_flat, coordinator.url, delta)
-            generator = runs.supervisor.start("generator", _fetch_flat, coordinator.url)
+        with bench.job() as url:
+            trainer = bench.supervisor.start("trainer", _publish_flat, url, delta)
+            generator = bench.supervisor.start("generator", _fetch_flat, url)
             seconds: dict[bool, list[float]] = {False: [], True: []}
-            for version in range(2 * (_WARM_UP + _ROUNDS)):
+            for version in range(2 * (WARM_UP + _ROUNDS)):
                 generator.send(version)
                 generator.recv()
                 trainer.send(version)
                 published = trainer.recv(float)
                 seconds[version % 2 == 1].append(generator.recv(float) - published)
                 generator.recv()
-        runs.made[f"{name}, idle"], runs.made[f"{name}, busy"] = seconds.values()
-        idle, spinning = (statistics.median(times[_WARM_UP:]) for times in seconds.values())
-        yield _ratio(f"tcp, {name}: a 256 MiB fetch beside pure Python, in an idle one", idle, spinning, 4)
+        bench.runs[f"{name}, idle"], bench.runs[f"{name}, busy"] = seconds.values()
+        idle, spinning = (statistics.median(times[WARM_UP:]) for times in seconds.values())
+        yield cost(f"tcp, {name}: a 256 MiB fetch beside pure Python, in an idle one", spinning, idle, 4)
 
 
-def calls(runs: _Runs) -> Iterator[Row]:
+def calls(bench: Bench) -> Iterator[Row]:
     """The second model has ten times the layers and a third of the width, so about as many bytes."""
     counts = []
     for layers, width in (80, 3), (800, 1):
-        with blocking.Coordinator("127.0.0.1:0") as coordinator, contextlib.ExitStack() as stack:
-            stack.callback(runs.supervisor.kill_all)
-            trainers = runs.supervisor.start("trainers", _publish_llama, coordinator.url, layers, width)
-            generator = runs.supervisor.start("generator", _fetch_llama, coordinator.url, layers, width)
+        with bench.job() as url:
+            trainers = bench.supervisor.start("trainers", _publish_llama, url, layers, width)
+            generator = bench.supervisor.start("generator", _fetch_llama, url, layers, width)
             rounds = []
-            for _ in range(_WARM_UP + 1):
+            for _ in range(WARM_UP + 1):
                 for side in trainers, generator:
                     side.send(None)
                     count = side.recv(int)
@@ -80,15 +69,10 @@ def calls(runs: _Runs) -> Iterator[Row]:
                 rounds.append(count + trainers.recv(int))
                 generator.send(None)
                 generator.recv()
-        runs.made[f"calls, {layers} layers"] = rounds
+        bench.runs[f"calls, {layers} layers"] = rounds
         counts.append(min(rounds[-2:]))
     name = "tcp: Python calls in a fetch at FSDP 16 to TP 8, with ten times the pieces"
     yield Row(name, counts[1] / counts[0], "times", f"{counts[1]:,} against {counts[0]:,}", "at most", 1.2)
-
-
-def _ratio(name: str, base: float, seconds: float, target: float) -> Row:
-    detail = f"{seconds * 1e3:.0f} ms against {base * 1e3:.0f} ms"
-    return Row(name, seconds / base, "times", detail, "at most", target)
 
 
 def _flat() -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
@@ -124,7 +108,7 @@ def _fetch_flat(parent: Parent, url: str) -> None:
             spinning = version % 2 == 1
             threading.Thread(target=spin).start()
             parent.send(None)
-            staged = subscriber.fetch(version, timeout=_TIMEOUT)
+            staged = subscriber.fetch(version, timeout=TIMEOUT)
             fetched, spinning = time.monotonic(), False
             parent.send(fetched)
             staged.apply()
@@ -178,7 +162,7 @@ class _Calls:
 def _publish_llama(parent: Parent, url: str, layers: int, width: int) -> None:
     (bits, model), made = _llama(layers, width), _Calls()
     shards = [{name: _shard(tensor, 0, rank, _FSDP) for name, tensor, _ in model} for rank in range(_FSDP)]
-    options = {"world_size": _FSDP, "backend": "tcp", "delta": False, "lease": 4 * _TIMEOUT}
+    options = {"world_size": _FSDP, "backend": "tcp", "delta": False, "lease": 4 * TIMEOUT}
     with contextlib.ExitStack() as stack:
         ranks = [stack.enter_context(blocking.Publisher(url, rank=r, **options)) for r in range(_FSDP)]
         for version in range(sys.maxsize):
@@ -197,11 +181,11 @@ def _fetch_llama(parent: Parent, url: str, layers: int, width: int) -> None:
     (bits, model), made = _llama(layers, width), _Calls()
     expected = {name: _shard(tensor, dim, 0, _TP) for name, tensor, dim in model}
     weights = {name: Shard(s.tensor.clone(), s.global_shape, s.offset) for name, s in expected.items()}
-    with blocking.Subscriber(url, weights, lease=4 * _TIMEOUT) as subscriber:
+    with blocking.Subscriber(url, weights, lease=4 * TIMEOUT) as subscriber:
         for version in range(sys.maxsize):
             parent.recv()
             made.count = 0
-            staged = subscriber.fetch(version, timeout=_TIMEOUT)
+            staged = subscriber.fetch(version, timeout=TIMEOUT)
             parent.send(made.count)
             parent.recv()
             staged.apply()
@@ -218,9 +202,9 @@ ROWS = {row.__name__: row for row in (tensors, busy, calls)}
 def main() -> None:
     args = harness.parser("bench routes", __doc__, ROWS).parse_args()
     with Supervisor([__name__]) as supervisor:
-        runs = _Runs(supervisor)
-        rows = harness.measured(ROWS, args.only, runs)
-    harness.conclude("On one host, with every byte verified", rows, runs.made, as_json=args.json)
+        bench = Bench(supervisor, _ROUNDS)
+        rows = harness.measured(ROWS, args.only, bench)
+    harness.conclude("On one host, with every byte verified", rows, bench.runs, as_json=args.json)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from bench.hosts import Host, Network
-from rl_bridge._tools.bench.report import cores
+from rl_bridge._tools.bench.harness import cores
 from rl_bridge._tools.bench.sync.workload import Workload
 from rl_bridge._tools.procs import Child, Supervisor
 

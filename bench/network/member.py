@@ -15,8 +15,8 @@ import torch.distributed as dist
 
 from bench import hosts
 from rl_bridge import Shard, blocking
+from rl_bridge._tools.bench.harness import rest
 from rl_bridge._tools.bench.memory import footprint, release_free_memory
-from rl_bridge._tools.bench.sync.rank import rest
 from rl_bridge._tools.bench.sync.workload import DTYPE, Workload
 from rl_bridge._tools.procs import Parent
 

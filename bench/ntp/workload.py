@@ -8,7 +8,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from resilience import ntp
 from rl_bridge import models
-from rl_bridge._tools.bench.report import cores
+from rl_bridge._tools.bench.harness import cores
 
 # Llama 3 8B at 1/16 of its width, with half its layers and so half its vocabulary: the same shares of the bytes.
 NARROW_LLAMA = {

@@ -1,6 +1,8 @@
 """Trying each backend between two child processes, on one host or two. No backend's code runs in the caller's."""
 
+import math
 import os
+import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Annotated, Literal
@@ -13,7 +15,7 @@ import transport
 from transport._link import NoBackendWorks, registry, tls
 from transport.backends import active_rdma_ports, why_no_rdma
 
-from .procs import Child, ChildError, Parent, Supervisor
+from .procs import ChildError, Parent, Supervisor
 
 _ROUNDS = 3  # the first warms the link
 _BEYOND_THE_WINDOW = 48 << 20  # a channel takes no message this large until `recv` is called
@@ -48,6 +50,11 @@ class Finding(msgspec.Struct):
     reason: str | None = None
     chosen: str | None = None
     """The backend that the link used, which for `auto` is news."""
+
+    def line(self, width: int) -> str:
+        through = f", through {self.chosen}" if self.backend == "auto" else ""
+        detail = self.reason or f"{self.gigabytes_per_second:.2f} GB/s on {self.device}{through}"
+        return f"{self.backend:<{width}}  {self.status:<11}  {detail}"
 
 
 class _End(msgspec.Struct):
@@ -117,23 +124,20 @@ def _greet(supervisor: Supervisor, peer: str, timeout: float, plan: _Plan) -> No
     supervisor.start(f"the link to {peer}", _send, _End(peer, "tcp", "cpu", timeout), plan).join(2 * timeout)
 
 
-def serve(supervisor: Supervisor, host: Host, address: str, timeout: float) -> Iterator[str | ChildError]:
-    """Receive another host's trials until its last. Yields the address, and then what goes wrong."""
-
-    def start() -> Child:
-        return supervisor.start("the receiver", _receive, _End(address, "auto", host.device(0), timeout))
-
-    receiver = start()
-    yield (address := receiver.recv(str))
+def serve(supervisor: Supervisor, host: Host, address: str, timeout: float) -> bool:
+    """Receive another host's trials until its last, and say whether the receiver got through them all."""
+    end, sound = _End(address, "auto", host.device(0), timeout), True
     while True:
+        receiver = supervisor.start("the receiver", _receive, end)
+        end.address = receiver.recv(str)  # so that a new receiver gets the same port
+        if sound:
+            print(f"On the other host, run: rl-bridge doctor --connect {end.address}", flush=True)
         try:
-            return receiver.join(3600)
-        except TimeoutError:
-            continue
+            receiver.join(math.inf)
+            return sound
         except ChildError as error:
-            yield error
-        supervisor.kill_all()
-        (receiver := start()).recv(str)
+            print(f"error: {error}", file=sys.stderr)
+            sound = False
 
 
 def _look_around(parent: Parent) -> Host:

@@ -1,12 +1,15 @@
 """Child processes for the demo, the benchmarks and the doctor.
 
     with Supervisor(preload=["torch"]) as supervisor:
-        child = supervisor.start("trainer 0", train, url, 0)  # Runs train(parent, url, 0).
-        child.send({"step": 1})
-        report = child.recv(Report, timeout=60)
+        child = supervisor.start("the check", check, url)  # Runs check(parent, url).
+        report = child.recv(Report, timeout=60)  # What it sends, and at last what it returns.
 
-Arguments and messages are whatever msgspec encodes. Arguments are rebuilt as the function's annotations say,
-and messages as `recv` is told. What the function returns is its last message.
+        ranks = [supervisor.start(f"trainer {r}", Trainer, r) for r in range(2)]  # Makes Trainer(parent, r).
+        gather(ranks)  # Each says when it is made, and then serves calls of its methods.
+        losses = ask(ranks, Trainer.step, 1)
+
+Arguments, results and messages are whatever msgspec encodes. The first two are rebuilt as the annotations say,
+and messages as `recv` is told.
 
 Children are forked from a server that has done the slow imports once. Unlike multiprocessing's, it pickles
 nothing, leaves no file, and has a process group of its own, which the kernel kills when the parent dies.
@@ -14,10 +17,12 @@ nothing, leaves no file, and has a process group of its own, which the kernel ki
 
 import contextlib
 import fcntl
+import functools
 import gc
 import importlib
 import inspect
 import os
+import pkgutil
 import signal
 import socket
 import subprocess
@@ -25,46 +30,51 @@ import sys
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
-from types import UnionType
-from typing import Any, NoReturn, TypeVar, overload
+from typing import Any, Concatenate, NoReturn, ParamSpec, TypeAlias, TypeVar, overload
 
 import msgspec
 from msgspec import msgpack
 
 T = TypeVar("T")
+P = ParamSpec("P")
+_Method: TypeAlias = Callable[Concatenate[Any, P], Awaitable[T] | T]
 
 
 class ChildError(RuntimeError):
-    """A child raised, died or ended too early. If it raised, `kind` names the class and `trace` is the traceback."""
+    """A child raised, died or ended too early. If it raised, the fields are its error's class, text and traceback."""
 
-    def __init__(self, message: str, trace: str = "", kind: str = "") -> None:
+    def __init__(self, message: str, kind: str = "", text: str = "", trace: str = "") -> None:
         super().__init__(message)
-        self.trace, self.kind = trace, kind
+        self.kind, self.text, self.trace = kind, text, trace
         if trace:
             self.add_note(trace)
 
 
 class _Frame(msgspec.Struct, array_like=True):
     value: msgspec.Raw
-    error: str = ""
-    trace: str = ""
     kind: str = ""
+    text: str = ""
+    trace: str = ""
 
 
-class _Start(msgspec.Struct):
-    module: str
-    function: str
+class _Call(msgspec.Struct):
+    name: str
     args: list[msgspec.Raw]
-    env: dict[str, str]
+
+    def bind(self, function: Callable[..., T], first: object) -> Callable[[], T]:
+        kinds = [parameter.annotation for parameter in _signature(function).parameters.values()][1:]
+        kinds += kinds[-1:] * len(self.args)  # For *args.
+        args = [_decode(arg, kind) for arg, kind in zip(self.args, kinds, strict=False)]
+        return functools.partial(function, first, *args)
 
 
 class Parent:
     """A child's end of its pipe."""
 
-    def __init__(self, pipe: Connection) -> None:
-        self._pipe = pipe
+    def __init__(self, pipe: Connection, stack: contextlib.ExitStack) -> None:
+        self._pipe, self._stack = pipe, stack
 
     def send(self, value: object) -> None:
         self._pipe.send_bytes(msgpack.encode(_Frame(_raw(value))))
@@ -72,14 +82,18 @@ class Parent:
     def poll(self, timeout: float = 0) -> bool:
         return self._pipe.poll(timeout)
 
-    @overload
-    def recv(self) -> Any: ...
-    @overload
-    def recv(self, kind: type[T]) -> T: ...
-    @overload
-    def recv(self, kind: UnionType) -> Any: ...
     def recv(self, kind: Any = Any) -> Any:
-        return msgpack.decode(self._pipe.recv_bytes(), type=kind)
+        return _decode(self._pipe.recv_bytes(), kind)
+
+    def enter(self, context: contextlib.AbstractContextManager[T]) -> T:
+        """It stays open until this child raises or is stopped."""
+        return self._stack.enter_context(context)
+
+    def calls(self, served: object) -> Iterator[Callable[[], Any]]:
+        """Say that `served` is ready, and yield the calls of its methods until `stop`. Send each one's result."""
+        self.send(None)
+        while call := self.recv(_Call | None):
+            yield call.bind(getattr(type(served), call.name), served)
 
 
 class Child:
@@ -96,17 +110,17 @@ class Child:
             self._pipe.send_bytes(msgpack.encode(value))
 
     @overload
-    def recv(self, *, timeout: float = ...) -> Any: ...
+    def recv(self, *, timeout: float | None = ...) -> Any: ...
     @overload
-    def recv(self, kind: type[T], *, timeout: float = ...) -> T: ...
-    def recv(self, kind: Any = Any, *, timeout: float = 300) -> Any:
+    def recv(self, kind: type[T], *, timeout: float | None = ...) -> T: ...
+    def recv(self, kind: Any = Any, *, timeout: float | None = None) -> Any:
         """Its next message. The failure of any child is raised here, since this one may be waiting for it."""
         self._supervisor._until(lambda: bool(self._inbox) or self.exit_code is not None, self, timeout)
         if not self._inbox:
             raise ChildError(f"{self.name} has ended, and has nothing more to say")
-        return msgpack.decode(self._inbox.popleft(), type=kind)
+        return _decode(self._inbox.popleft(), kind)
 
-    def join(self, timeout: float = 300) -> None:
+    def join(self, timeout: float | None = None) -> None:
         self._supervisor._until(lambda: self.exit_code is not None, self, timeout)
 
     def kill(self) -> None:
@@ -126,17 +140,16 @@ class Child:
             frame = msgpack.decode(self._pipe.recv_bytes(), type=_Frame)
         except (EOFError, OSError):
             if code := self._reap():
-                how = (
-                    f"was killed by {signal.Signals(-code).name}"
-                    if code < 0
-                    else f"exited with status {code}"
-                )
+                how = f"exited with status {code}"
+                if code < 0:
+                    how = f"was killed by {signal.Signals(-code).name}"
                 hint = "; the machine may be out of memory" if code == -signal.SIGKILL else ""
                 raise ChildError(f"{self.name} (process {self.pid}) {how}{hint}") from None
             return
         if frame.kind:
             self.kill()
-            raise ChildError(f"{self.name} failed: {frame.kind}: {frame.error}", frame.trace, frame.kind)
+            message = f"{self.name} failed: {frame.kind}: {frame.text}"
+            raise ChildError(message, frame.kind, frame.text, frame.trace)
         self._inbox.append(frame.value)
 
 
@@ -144,10 +157,14 @@ class Supervisor:
     """Starts children and kills them all on leaving. Use it from one thread.
 
     `env` is set before `preload` is imported. Children never see the terminal's Ctrl-C.
+    `timeout` is for one answer. A failure is seen at once, so it only bounds a hang.
     """
 
-    def __init__(self, preload: Sequence[str] = (), env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, preload: Sequence[str] = (), env: Mapping[str, str] | None = None, timeout: float = 300
+    ) -> None:
         self._children: list[Child] = []
+        self._timeout = timeout
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         watched, self._lifeline = os.pipe()
         boot = (
@@ -188,22 +205,21 @@ class Supervisor:
     def start(
         self, name: str, function: Callable[..., object], *args: object, env: Mapping[str, str] | None = None
     ) -> Child:
-        """Run `function(parent, *args)` in a new process. `name` stands for it in errors."""
+        """Run `function(parent, *args)` in a new process, and serve it if it is a class. `name` is for errors."""
         if function.__module__ == "__main__" or not function.__qualname__.isidentifier():
             raise ValueError(f"{function.__qualname__} must be at the top level of an importable module")
-        start = _Start(function.__module__, function.__qualname__, [_raw(a) for a in args], dict(env or {}))
+        call = _Call(reference(function), [_raw(arg) for arg in args])
         ours, theirs = socket.socketpair()
         with ours, theirs:
             pid = self._ask(0, theirs.fileno())
             child = Child(self, name, pid, Connection(ours.detach()))
         self._children.append(child)
-        child.send(start)
+        child.send((call, dict(env or {})))
         return child
 
     def kill_all(self) -> None:
         """Kill every child, and keep the server for more."""
-        for child in list(self._children):
-            child.kill()
+        kill(list(self._children))
 
     def _ask(self, pid: int, *pipe: int) -> int:
         """With a pipe, fork and return the new id. Without, reap `pid` and return its exit code."""
@@ -215,10 +231,12 @@ class Supervisor:
                 "the server that starts child processes has ended; see its output above"
             ) from None
 
-    def _until(self, done: Callable[[], bool], awaited: Child, timeout: float) -> None:
+    def _until(self, done: Callable[[], bool], awaited: Child, timeout: float | None) -> None:
+        timeout = self._timeout if timeout is None else timeout
         deadline = time.monotonic() + timeout
         while not done():
-            ready = wait([child._pipe for child in self._children], max(0, deadline - time.monotonic()))
+            left = min(max(0, deadline - time.monotonic()), 3600)  # `wait` takes no infinity
+            ready = wait([child._pipe for child in self._children], left)
             for child in [child for child in self._children if child._pipe in ready]:
                 child._read()
             if not done() and time.monotonic() >= deadline:
@@ -227,8 +245,63 @@ class Supervisor:
                 )
 
 
+def gather(children: Sequence[Child], kind: Any = Any) -> list[Any]:
+    """The next message of each."""
+    return [child.recv(kind) for child in children]
+
+
+def tell(
+    children: Sequence[Child],
+    method: _Method[P, T],
+    *args: P.args,
+    **kwargs: P.kwargs,
+) -> Callable[[], list[T]]:
+    """Start a method on each child. Returns a function that waits for the results."""
+    signature = _signature(method)
+    call = _Call(method.__name__, [_raw(arg) for arg in signature.bind(None, *args, **kwargs).args[1:]])
+    for child in children:
+        child.send(call)
+    return functools.partial(gather, children, signature.return_annotation)
+
+
+def ask(
+    children: Sequence[Child],
+    method: _Method[P, T],
+    *args: P.args,
+    **kwargs: P.kwargs,
+) -> list[T]:
+    return tell(children, method, *args, **kwargs)()
+
+
+def stop(children: Sequence[Child]) -> None:
+    """Have them close what they have entered, and wait until they have ended."""
+    for child in children:
+        child.send(None)
+    for child in children:
+        child.join()
+
+
+def kill(children: Sequence[Child]) -> None:
+    for child in children:
+        child.kill()
+
+
+def reference(function: Callable[..., object]) -> str:
+    """What `pkgutil.resolve_name` finds it by, in a child."""
+    return f"{function.__module__}:{function.__qualname__}"
+
+
+@functools.cache
+def _signature(function: Callable[..., object]) -> inspect.Signature:
+    return inspect.signature(function, eval_str=True)
+
+
 def _raw(value: object) -> msgspec.Raw:
     return msgspec.Raw(msgpack.encode(value))
+
+
+def _decode(data: bytes | msgspec.Raw, kind: Any) -> Any:
+    return msgpack.decode(data, type=Any if kind is inspect.Signature.empty else kind)
 
 
 def _serve(descriptor: int, preload: list[str]) -> NoReturn:
@@ -264,18 +337,20 @@ def _run(descriptor: int) -> NoReturn:
     os.set_inheritable(descriptor, False)
     pipe, status = Connection(descriptor), 1
     try:
-        parent = Parent(pipe)
-        start = parent.recv(_Start)
-        os.environ.update(start.env)
-        function = getattr(importlib.import_module(start.module), start.function)
-        parameters = list(inspect.signature(function, eval_str=True).parameters.values())[1:]
-        kinds = [Any if p.annotation is p.empty else p.annotation for p in parameters]
-        kinds += kinds[-1:] * len(start.args)  # For *args.
-        args = [msgpack.decode(arg, type=kind) for arg, kind in zip(start.args, kinds, strict=False)]
-        parent.send(function(parent, *args))
+        with contextlib.ExitStack() as stack:
+            parent = Parent(pipe, stack)
+            start, env = parent.recv(tuple[_Call, dict[str, str]])
+            os.environ.update(env)
+            function = pkgutil.resolve_name(start.name)
+            result = start.bind(function, parent)()
+            if inspect.isclass(function):
+                for call in parent.calls(result):
+                    parent.send(call())
+            else:
+                parent.send(result)
         status = 0
     except BaseException as error:
-        failure = _Frame(_raw(None), str(error), traceback.format_exc(), type(error).__name__)
+        failure = _Frame(_raw(None), type(error).__name__, str(error), traceback.format_exc())
         pipe.send_bytes(msgpack.encode(failure))
     finally:
         with contextlib.suppress(Exception):

@@ -1,15 +1,17 @@
 """A benchmark's figures beside their targets, as a table or as JSON."""
 
-import os
 import platform
 import sys
 from collections.abc import Sequence
-from typing import Literal
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import msgspec
 import torch
 from rich.console import Console, RenderableType
 from rich.table import Table
+
+from .harness import cores
 
 
 class Row(msgspec.Struct):
@@ -30,6 +32,19 @@ class Row(msgspec.Struct):
             )
 
 
+def speed_up(name: str, ours: float, theirs: float, target: float | None) -> Row:
+    """Of two times in seconds, as is `cost`."""
+    return Row(name, theirs / ours, "times", f"{ms(ours)} against {ms(theirs)}", "at least", target)
+
+
+def cost(name: str, ours: float, base: float, target: float | None) -> Row:
+    return Row(name, ours / base, "times", f"{ms(ours)} against {ms(base)}", "at most", target)
+
+
+def ms(seconds: float) -> str:
+    return f"{seconds * 1e3:,.{0 if seconds >= 0.1 else 1}f} ms"
+
+
 class Machine(msgspec.Struct):
     processor: str
     cores: int
@@ -47,44 +62,45 @@ def machine() -> Machine:
     return Machine(models[0] if models else platform.machine(), cores(), gpus, str(torch.__version__))
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0))
-
-
 def table(rows: Sequence[Row]) -> Table:
     result = Table("", "Measured", "Target", "", "From", box=None, pad_edge=False)
     for column in result.columns[1:4]:
         column.no_wrap = True
     for row in rows:
+        sign = ">=" if row.bound == "at least" else "<="
         result.add_row(
             row.name,
             "not run" if row.value is None else _amount(row.value, row.unit),
-            ""
-            if row.target is None
-            else f"{'>=' if row.bound == 'at least' else '<='} " + _amount(row.target, row.unit),
+            "" if row.target is None else f"{sign} {_amount(row.target, row.unit)}",
             {True: "[green]met", False: "[red]MISSED", None: ""}[row.met],
             row.detail,
         )
     return result
 
 
-def show(report: object, *parts: RenderableType, json: bool) -> None:
-    """Print the report as JSON, or else the parts, which are tables and plain text."""
-    if json:
-        print(msgspec.json.format(msgspec.json.encode(report)).decode())
-        return
-    console = Console(highlight=False)
-    if not console.is_terminal:
-        console.width = 180
-    for index, part in enumerate(parts):
-        if index:
+@dataclass
+class Report:
+    heading: str
+    rows: list[Row]
+    data: dict[str, Any]  # For JSON, which has these in place of the heading and the appendix.
+    appendix: Sequence[RenderableType] = ()
+
+    def show(self, *, json: bool) -> None:
+        if json:
+            everything = {"machine": machine(), "rows": self.rows, **self.data}
+            print(msgspec.json.format(msgspec.json.encode(everything)).decode())
+            return
+        console = Console(highlight=False)
+        if not console.is_terminal:
+            console.width = 180
+        print(self.heading, machine(), sep="\n")
+        for part in table(self.rows), *self.appendix:
             print()
-        (print if isinstance(part, str) else console.print)(part)
+            (print if isinstance(part, str) else console.print)(part)
 
-
-def check_targets(rows: Sequence[Row]) -> None:
-    if missed := [row.name for row in rows if row.met is False]:
-        sys.exit("error: targets were missed: " + "; ".join(missed))
+    def check(self) -> None:
+        if missed := [row.name for row in self.rows if row.met is False]:
+            sys.exit("error: targets were missed: " + "; ".join(missed))
 
 
 def _amount(value: float, unit: str) -> str:

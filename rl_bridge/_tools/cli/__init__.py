@@ -1,4 +1,4 @@
-"""The `rl-bridge` command. Each command has a module, and imports torch only once it runs."""
+"""The `rl-bridge` command. Each command imports torch only once it runs."""
 
 from typing import Annotated
 
@@ -7,28 +7,15 @@ import typer
 from ... import __version__
 from . import bench
 from .checkpoints import publish, pull
-from .coordinator import coordinator
 from .demo import demo
 from .doctor import doctor
-from .exclude import exclude
 from .goodput import goodput
+from .job import coordinator, exclude, status, trace, verify
 from .plan import plan
-from .status import status
-from .trace import trace
-from .verify import verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(coordinator)
-app.command()(demo)
-app.command()(doctor)
-app.command()(exclude)
-app.command()(goodput)
-app.command()(plan)
-app.command()(publish)
-app.command()(pull)
-app.command()(status)
-app.command()(trace)
-app.command()(verify)
+for command in coordinator, demo, doctor, exclude, goodput, plan, publish, pull, status, trace, verify:
+    app.command()(command)
 app.add_typer(bench.app, name="bench")
 
 

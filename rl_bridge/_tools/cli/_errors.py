@@ -8,6 +8,8 @@ from typing import NoReturn
 
 import typer
 
+from ..procs import ChildError
+
 
 def fail(message: str, status: int = 1) -> NoReturn:
     typer.echo(f"error: {message}", err=True)
@@ -22,12 +24,17 @@ def one_line_errors(status: int = 1) -> Iterator[None]:
 
     try:
         yield
-    except (TransportError, OSError, ValueError, LookupError, ImportError) as error:
+    except (TransportError, ChildError, OSError, ValueError, LookupError, ImportError) as error:
         fail(plain(" ".join(str(error).split())), status)
+
+
+def require(what: str, extra: str, *packages: str) -> None:
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            fail(f"{what} needs {package}: pip install '.[{extra}]' in rl-bridge's clone")
 
 
 def check_plot(path: Path) -> None:
     if path.suffix not in (".svg", ".png", ".pdf") or not path.parent.is_dir():
         fail(f"--plot takes a .svg, .png or .pdf file in an existing folder, not {path}")
-    if importlib.util.find_spec("matplotlib") is None:
-        fail("--plot needs matplotlib: pip install '.[bench]' in rl-bridge's clone")
+    require("--plot", "bench", "matplotlib")

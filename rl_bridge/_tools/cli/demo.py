@@ -1,5 +1,6 @@
+"""`rl-bridge demo`."""
+
 import contextlib
-import importlib.util
 import os
 import signal
 import sys
@@ -10,11 +11,12 @@ import typer
 from rich.console import Console
 
 from ..procs import ChildError, Supervisor
-from ._errors import fail
+from ._errors import fail, require
 
 _RL_RANKS = ["rl_bridge._tools.demo.generator", "rl_bridge._tools.demo.trainer"]
 _NTP_RANKS = ["rl_bridge._tools.demo.ntp.rank"]
 _LLAMA = "transformers.models.llama.modeling_llama"
+_PATIENCE = 1800  # seconds for one answer of a rank
 
 
 def demo(
@@ -39,8 +41,7 @@ def demo(
             "--ntp needs at least 3: one for the kill, one while the replacement starts, and one with it",
             param_hint="--steps",
         )
-    if importlib.util.find_spec("transformers") is None:
-        fail("the demo needs transformers: pip install '.[models]' in rl-bridge's clone")
+    require("the demo", "models", "transformers")
     console = Console(highlight=False, markup=False, soft_wrap=True)
     environment = {
         "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // (2 * tp if ntp else max(2, tp)))),
@@ -53,9 +54,9 @@ def demo(
     }
     preload = [*(_NTP_RANKS if ntp else _RL_RANKS), _LLAMA]
     # The supervisor comes first, so that its imports overlap ours.
-    with _unwinding_on_sigterm(), Supervisor(preload, environment) as supervisor:
+    with _unwinding_on_sigterm(), Supervisor(preload, environment, _PATIENCE) as supervisor:
         with console.status("loading torch and transformers"):
-            from ..demo.messages import DemoError
+            from ..demo.job import DemoError
 
             if ntp:
                 from ..demo.ntp.story import run

@@ -1,13 +1,12 @@
-from typing import TYPE_CHECKING, Annotated
+"""`rl-bridge doctor`."""
+
+from typing import Annotated
 
 import msgspec
 import typer
 
-from ..procs import ChildError, Supervisor
-from ._errors import fail
-
-if TYPE_CHECKING:
-    from ..doctor import Finding, Host
+from ..procs import Supervisor
+from ._errors import one_line_errors
 
 
 def doctor(
@@ -34,8 +33,9 @@ def doctor(
         raise typer.BadParameter(
             "--connect, --backend and --json go on the other host", param_hint="--listen"
         )
-    with Supervisor(["rl_bridge._tools.doctor"]) as supervisor:  # First, so that its imports overlap ours.
-        from ..doctor import backends, between_hosts, examine, look_around
+    # The supervisor comes first, so that its imports overlap ours.
+    with Supervisor(["rl_bridge._tools.doctor"]) as supervisor, one_line_errors():
+        from ..doctor import backends, between_hosts, examine, look_around, serve
 
         known = ["auto", *backends()]
         for name in backend or ():
@@ -44,43 +44,18 @@ def doctor(
                     f"there is no backend {name!r}; choose from {', '.join(known)}", param_hint="--backend"
                 )
         names = list(dict.fromkeys(backend or (between_hosts() if connect or listen else backends())))
-        findings = []
-        try:
-            host = look_around(supervisor)
-            for note in host.notes(names):
-                typer.echo(note, err=True)
-            if listen:
-                return _serve(supervisor, host, listen, timeout)
-            for finding in examine(supervisor, host, names, megabytes << 20, timeout, connect):
-                findings.append(finding)
-                if not as_json:
-                    typer.echo(
-                        f"{finding.backend:<{max(map(len, names))}}  {finding.status:<11}  {_detail(finding)}"
-                    )
-        except (ChildError, TimeoutError) as error:
-            fail(str(error))
+        host, findings = look_around(supervisor), []
+        for note in host.notes(names):
+            typer.echo(note, err=True)
+        if listen:
+            raise typer.Exit(0 if serve(supervisor, host, listen, timeout) else 1)
+        for finding in examine(supervisor, host, names, megabytes << 20, timeout, connect):
+            findings.append(finding)
+            if not as_json:
+                typer.echo(finding.line(max(map(len, names))))
     if as_json:
         report = {"bytes": megabytes << 20, "host": host, "backends": findings}
         typer.echo(msgspec.json.format(msgspec.json.encode(report)))
     statuses = {finding.status for finding in findings}
     if "failed" in statuses or "ok" not in statuses or (backend and "unavailable" in statuses):
         raise typer.Exit(1)
-    return None
-
-
-def _detail(finding: "Finding") -> str:
-    through = f", through {finding.chosen}" if finding.backend == "auto" else ""
-    return finding.reason or f"{finding.gigabytes_per_second:.2f} GB/s on {finding.device}{through}"
-
-
-def _serve(supervisor: Supervisor, host: "Host", address: str, timeout: float) -> None:
-    from ..doctor import serve
-
-    failed = False
-    for event in serve(supervisor, host, address, timeout):
-        if isinstance(event, str):
-            typer.echo(f"On the other host, run: rl-bridge doctor --connect {event}")
-        else:
-            typer.echo(f"error: {event}", err=True)
-            failed = True
-    raise typer.Exit(failed)

@@ -1,10 +1,13 @@
+"""`rl-bridge goodput`."""
+
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 import typer
 
-from ._errors import check_plot, fail
+from ._errors import check_plot, fail, one_line_errors
 
 
 def _option(text: str, default: str) -> Any:
@@ -13,6 +16,7 @@ def _option(text: str, default: str) -> Any:
 
 
 def goodput(
+    context: typer.Context,
     gpus: Annotated[int, typer.Option(help="GPUs in the cluster.")],
     tp: Annotated[int, typer.Option(help="GPUs in a whole tensor-parallel group.")],
     failed: Annotated[float | None, typer.Option(help="The fraction that is down, like 0.001.")] = None,
@@ -42,29 +46,16 @@ def goodput(
 
     from ..goodput.simulator import POLICIES, REPAIR_RATE, Cluster, failed_at, simulate
 
-    options: dict[str, Any] = {
-        "failed": failed,
-        "repair_rate": repair_rate,
-        "pp": pp,
-        "batch": batch,
-        "heads": heads,
-        "power_cap": power_cap,
-        "power_exponent": power_exponent,
-        "pause_seconds": pause_seconds,
-        "restart_seconds": restart_seconds,
-        "checkpoint_seconds": checkpoint_seconds,
-    }
-    try:
+    options = {f.name: value for f in fields(Cluster) if (value := context.params[f.name]) is not None}
+    with one_line_errors():
         if failure_rate is not None:
-            options["failed"] = failed_at(failure_rate, REPAIR_RATE if repair_rate is None else repair_rate)
-        cluster = Cluster(gpus, tp, **{name: value for name, value in options.items() if value is not None})
+            options["failed"] = failed_at(failure_rate, options.get("repair_rate", REPAIR_RATE))
+        cluster = Cluster(**options)
         result = simulate(cluster, seed)
         if plot:
             from ..goodput.plot import draw
 
             draw(cluster, seed, plot)
-    except (ValueError, OSError) as error:
-        fail(str(error))
 
     if as_json:
         typer.echo(msgspec.json.format(msgspec.json.encode(result)))

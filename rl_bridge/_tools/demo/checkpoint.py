@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from ... import models
 from ...models import check_decodable
-from .messages import DemoError
+from .job import DemoError
 
 _REMEDY = "--model takes a Hugging Face name, or a folder with config.json, a tokenizer and safetensors."
 

@@ -46,8 +46,9 @@ class Evidence:
         return self.dumps.append(dump)
 
 
-def from_directory(directory: Path, timeout: float) -> Evidence:
+def from_directory(path: str, timeout: float) -> Evidence:
     """Dumps lag, each by its own amount. So while some are still being written, wait for one more of each."""
+    directory = Path(path)
     if not directory.is_dir():
         raise ValueError(f"{directory} is neither a directory nor a tcp:// or etcd:// URL")
     first = _read(directory)

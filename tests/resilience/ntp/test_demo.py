@@ -20,7 +20,7 @@ from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 from rl_bridge._tools.cli import app
-from rl_bridge._tools.demo.messages import DemoError, Job
+from rl_bridge._tools.demo.job import DemoError, Job
 from rl_bridge._tools.demo.ntp import charts as _charts
 from rl_bridge._tools.demo.ntp import rank as _rank
 from rl_bridge._tools.demo.ntp import story as _story

@@ -15,12 +15,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
-from rl_bridge import models
 from rl_bridge._tools.cli import app
 from rl_bridge._tools.demo import checkpoint as _checkpoint
-from rl_bridge._tools.demo import cluster as _cluster
-from rl_bridge._tools.demo import generator as _generator
-from rl_bridge._tools.demo.messages import DemoError, Job
+from rl_bridge._tools.demo import story as _story
+from rl_bridge._tools.demo.generator import Generator
+from rl_bridge._tools.demo.job import DemoError
 from rl_bridge._tools.demo.task import reward
 
 from . import tiny
@@ -80,20 +79,18 @@ def test_sigterm_leaves_no_process_behind(demo):
     assert "Traceback" not in process.stderr.read()
 
 
-def serve_stale(parent, job: Job, rank, world_size):
+class Stale(Generator):
     """A generator that goes on answering from the first version."""
-    real, answers = models.Generator.logits, []
 
-    def logits(self, prompts):
-        answers.append(real(self, prompts))
-        return answers[0]
+    first = None
 
-    models.Generator.logits = logits
-    _generator.serve(parent, job, rank, world_size)
+    def logits(self, tokens: list[int]) -> bytes:
+        self.first = self.first or super().logits(tokens)
+        return self.first
 
 
 def test_weights_that_are_one_step_old_fail_the_check(folder, monkeypatch):
-    monkeypatch.setattr(_cluster, "serve", serve_stale)
+    monkeypatch.setattr(_story, "Generator", Stale)
     result = CliRunner().invoke(app, ["demo", "--model", str(folder), "--tp", "1", "--steps", "1"])
     assert result.exit_code == 1
     assert "the logits check failed at version 1, TP 1" in result.stderr

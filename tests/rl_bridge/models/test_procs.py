@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import time
@@ -6,7 +7,7 @@ import msgspec
 import psutil
 import pytest
 
-from rl_bridge._tools.procs import ChildError, Supervisor
+from rl_bridge._tools.procs import ChildError, Supervisor, ask, gather, stop, tell
 from tests.procs import until
 
 
@@ -68,6 +69,28 @@ def test_a_failure_is_raised_while_waiting_for_another_child(supervisor, how, me
         sleeper.recv(timeout=0.01)
     supervisor.kill_all()
     assert not psutil.pid_exists(sleeper.pid)
+
+
+class Walker:
+    def __init__(self, parent, start: Point, file: str):
+        self.at = start
+        parent.enter(contextlib.ExitStack()).callback(os.mkdir, file)
+
+    def walk(self, step: Point, times: int = 1) -> Point:
+        self.at = Point(self.at.x + step.x // times, self.at.tags + step.tags)
+        return self.at
+
+
+def test_a_class_is_served_and_closes_what_it_entered_when_it_stops_or_raises(supervisor, tmp_path):
+    children = [supervisor.start(f"walker {x}", Walker, Point(x, ()), f"{tmp_path}/{x}") for x in (0, 10)]
+    gather(children)
+    walking = tell(children, Walker.walk, Point(1, ("a",)))
+    assert walking() == [Point(1, ("a",)), Point(11, ("a",))]
+    assert not os.listdir(tmp_path)
+    with pytest.raises(ChildError, match="walker 0 failed: ZeroDivisionError"):
+        ask(children[:1], Walker.walk, Point(1, ()), times=0)
+    stop(children[1:])
+    assert (sorted(os.listdir(tmp_path)), children[1].exit_code) == (["0", "10"], 0)
 
 
 def supervise(parent):

@@ -12,8 +12,8 @@ from transformers import AutoConfig, PreTrainedConfig
 from resilience._layout import whole
 
 from .... import Shard, models
-
-DTYPE = torch.bfloat16
+from ..sync.rank import mask
+from ..sync.workload import DTYPE
 
 
 class Checkpoint(msgspec.Struct):
@@ -31,9 +31,7 @@ class Checkpoint(msgspec.Struct):
     def verify(self, shards: Mapping[str, Shard], version: int) -> None:
         for name, tensor, stored in self._slices(shards):
             if not torch.equal(tensor.view(torch.int16), stored.to(DTYPE).view(torch.int16) ^ mask(version)):
-                raise ValueError(
-                    f"at version {version}, {name}{shards[name].box} differs from the checkpoint"
-                )
+                raise ValueError(f"version {version} of {name}{shards[name].box} differs from the checkpoint")
 
     def lacked(self, before: tuple[int, int], after: tuple[int, int]) -> int:
         """The bytes that a rank needs `after` and did not have `before`. Each is a rank and a world size."""
@@ -56,8 +54,3 @@ class Checkpoint(msgspec.Struct):
                 if (shard := shards[name]).tensor.numel():
                     box = shard.box.slices(whole(shard.global_shape))
                     yield name, shard.tensor, opened[path].get_slice(name)[box]
-
-
-def mask(version: int) -> int:
-    """A version is the checkpoint with these mantissa bits flipped, so that no sync can be a delta."""
-    return version & 0x7F

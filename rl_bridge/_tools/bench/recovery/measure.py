@@ -5,22 +5,23 @@ import os
 import signal
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
 
 import msgspec
 
-from .... import blocking
-from ...procs import Child, Supervisor
+from ...procs import Child, Supervisor, ask, gather, kill, reference, tell
+from ..harness import WARM_UP, Bench
+from ..sync import measure as syncs
+from ..sync.ours import bridge
+from ..sync.rank import Job, Rank
 from ..sync.workload import Workload
 from . import ranks
 from .checkpoint import Checkpoint
-from .ranks import Order, Seat, Timing
+from .ranks import Elastic, Seat, Timing
 
 _NOTICE = 0.05  # seconds for the ranks to begin waiting
 _HEALTHY = 2  # groups
-_WARM_UP = 3  # syncs, after which every snapshot's memory has been touched
+_LEASE = 60  # Only a closed connection tells of a death, and a frozen rank stays a member.
 
 
 class Recovery(msgspec.Struct):
@@ -43,94 +44,86 @@ class Recovery(msgspec.Struct):
         )
 
 
-@dataclass
-class Job:
-    """A coordinator, and trainer ranks that have published the checkpoint as version 0."""
+class Experiments:
+    """On a job whose trainer ranks have published the checkpoint as version 0."""
 
-    supervisor: Supervisor
-    checkpoint: Checkpoint
-    url: str
-    backend: str
-    trainers: list[Child]
-    version: int = 0
+    def __init__(
+        self, bench: Bench, url: str, workload: Workload, checkpoint: Checkpoint, backend: str
+    ) -> None:
+        self._bench, self._checkpoint, self._version = bench, checkpoint, 0
+        trainers_only = msgspec.structs.replace(workload, generators=0)
+        self._job = Job(trainers_only, reference(bridge), url, {"backend": backend, "lease": _LEASE})
+        self._trainers = syncs.start(bench, self._job)
+        ask(self._trainers, Rank.sync, self._version)
 
-    def deaths(self, world_size: int, rounds: int, *, decodes: bool) -> list[Recovery]:
+    def deaths(self, world_size: int, *, decodes: bool) -> list[Recovery]:
         """Rank 0 dies: it leads the group, and without it every survivor's shard moves."""
         name, survivors, results = f"elastic {decodes}", list[Child](), []
-        for _ in range(1 + rounds):
-            new = self._start(name, range(1 if survivors else world_size), world_size, decodes=decodes)
-            _ask(new, Order("enter", group=name))
+        for _ in range(1 + self._bench.rounds):
+            new = self._start(name, 1 if survivors else world_size, world_size, decodes=decodes)
+            ask(new, Elastic.join, name)
             doomed, *survivors = everyone = new + survivors
-            _ask(everyone, Order("sync", self.version, world_size=world_size))
-            _ask(everyone, Order("verify", self.version))
-            _tell(survivors, Order("sync", self.version, world_size=world_size - 1))
+            ask(everyone, Elastic.sync, self._version, world_size)
+            ask(everyone, Elastic.verify, self._version)
+            recovering = tell(survivors, Elastic.sync, self._version, world_size - 1)
             time.sleep(_NOTICE)
             start = time.monotonic()
             doomed.kill()
-            results.append(Recovery.of(start, [rank.recv(Timing) for rank in survivors]))
-            _ask(survivors, Order("verify", self.version))
-        _kill(survivors)
+            results.append(Recovery.of(start, recovering()))
+            ask(survivors, Elastic.verify, self._version)
+        kill(survivors)
         return results[1:]
 
-    def first_syncs(self, world_size: int, rounds: int) -> list[Recovery]:
+    def first_syncs(self, world_size: int) -> list[Recovery]:
         """New subscribers in processes that are as warm as survivors are."""
-        group, results = self._start("new", range(world_size), world_size), []
-        for index in range(1 + rounds):
+        group, results = self._start("new", world_size, world_size), []
+        for index in range(1 + self._bench.rounds):
             start = time.monotonic()
-            _tell(group, Order("enter", group=f"new {index}"))
-            _tell(group, Order("sync", self.version, world_size=world_size))
-            _hear(group)
-            results.append(Recovery.of(start, _hear(group, Timing)))
-            _ask(group, Order("verify", self.version))
-            _ask(group, Order("leave"))
-        _kill(group)
+            joining = tell(group, Elastic.join, f"new {index}")
+            syncing = tell(group, Elastic.sync, self._version, world_size)
+            joining()
+            results.append(Recovery.of(start, syncing()))
+            ask(group, Elastic.verify, self._version)
+            ask(group, Elastic.leave)
+        kill(group)
         return results[1:]
 
-    def beside_a_frozen_group(self, rounds: int) -> tuple[list[float], list[float]]:
+    def beside_a_frozen_group(self) -> tuple[list[float], list[float]]:
         """Syncs of the healthy groups alone, half before and half after those beside a frozen one."""
-        healthy = [rank for index in range(_HEALTHY) for rank in self._group(f"healthy {index}")]
-        alone = [self._sync(healthy) for _ in range(_WARM_UP + rounds)][_WARM_UP:]
-        victim = self._group("frozen")
-        _ask(victim, Order("fetch", self.version))  # It freezes with a snapshot on loan.
-        for rank in victim:
-            os.kill(rank.pid, signal.SIGSTOP)
+        rounds = self._bench.rounds
+        healthy = [self._group_of_one(f"healthy {index}") for index in range(_HEALTHY)]
+        alone = [self._sync(healthy) for _ in range(WARM_UP + rounds)][WARM_UP:]
+        victim = self._group_of_one("frozen")
+        ask([victim], Elastic.fetch, self._version)  # It freezes with a snapshot on loan.
+        os.kill(victim.pid, signal.SIGSTOP)
         beside = [self._sync(healthy) for _ in range(2 * rounds)]
-        _kill(victim)
+        victim.kill()
         alone += [self._sync(healthy) for _ in range(1 + rounds)][1:]
-        _kill(healthy)
+        kill(healthy)
         return alone, beside
 
-    def _group(self, name: str) -> list[Child]:
-        group = self._start(name, range(1), 1)
-        _ask(group, Order("enter", group=name))
-        return group
+    def _group_of_one(self, name: str) -> Child:
+        ask(group := self._start(name, 1, 1), Elastic.join, name)
+        return group[0]
 
     def _sync(self, generators: list[Child]) -> float:
-        self.version += 1
-        _ask(self.trainers, Order("change", self.version))
-        _tell(generators, Order("sync", self.version, world_size=1))
-        start = min(_ask(self.trainers, Order("publish"), float))
-        seconds = Recovery.of(start, _hear(generators, Timing)).applied
-        _ask(generators, Order("verify", self.version))
+        self._version += 1
+        ask(self._trainers, Rank.change, self._version)
+        ask(self._trainers, Rank.rest)
+        syncing = tell(generators, Elastic.sync, self._version, 1)
+        start = min(span.start for span in ask(self._trainers, Rank.sync, self._version))
+        seconds = Recovery.of(start, syncing()).applied
+        ask(generators, Elastic.verify, self._version)
         return seconds
 
-    def _start(self, name: str, numbers: range, world_size: int, *, decodes: bool = False) -> list[Child]:
-        seats = [Seat(self.url, self.backend, rank, world_size, decodes) for rank in numbers]
-        group = [self.supervisor.start(f"{name} {s.rank}", ranks.generate, s, self.checkpoint) for s in seats]
-        _hear(group)
+    def _start(self, name: str, count: int, world_size: int, *, decodes: bool = False) -> list[Child]:
+        """The first `count` ranks of a group."""
+        seats = [Seat(self._job.url, self._job.options, rank, world_size, decodes) for rank in range(count)]
+        group = [
+            self._bench.supervisor.start(f"{name} {s.rank}", Elastic, s, self._checkpoint) for s in seats
+        ]
+        gather(group)
         return group
-
-
-@contextlib.contextmanager
-def job(supervisor: Supervisor, workload: Workload, checkpoint: Checkpoint, backend: str) -> Iterator[Job]:
-    with blocking.Coordinator("127.0.0.1:0") as coordinator:
-        try:
-            seats = [Seat(coordinator.url, backend, r, workload.trainers) for r in range(workload.trainers)]
-            trainers = [supervisor.start(f"trainer {s.rank}", ranks.train, s, workload) for s in seats]
-            _ask(trainers, Order("publish"))
-            yield Job(supervisor, checkpoint, coordinator.url, backend, trainers)
-        finally:
-            supervisor.kill_all()
 
 
 def relaunch(checkpoint: Checkpoint, world_size: int, preloaded: Supervisor | None = None) -> Recovery:
@@ -143,25 +136,6 @@ def relaunch(checkpoint: Checkpoint, world_size: int, preloaded: Supervisor | No
             host.start(f"relaunched {rank}", ranks.relaunch, rank, world_size, checkpoint, meeting)
             for rank, host in enumerate(hosts)
         ]
-        result = Recovery.of(start, _hear(group, Timing))
-        _kill(group)
+        result = Recovery.of(start, gather(group, Timing))
+        kill(group)
         return result
-
-
-def _tell(children: Sequence[Child], order: Order) -> None:
-    for child in children:
-        child.send(order)
-
-
-def _hear(children: Sequence[Child], kind: Any = Any) -> list[Any]:
-    return [child.recv(kind) for child in children]
-
-
-def _ask(children: Sequence[Child], order: Order, kind: Any = Any) -> list[Any]:
-    _tell(children, order)
-    return _hear(children, kind)
-
-
-def _kill(children: Sequence[Child]) -> None:
-    for child in children:
-        child.kill()

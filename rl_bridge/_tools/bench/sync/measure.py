@@ -4,19 +4,16 @@ import statistics
 import tempfile
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 
-from ...procs import Child, Supervisor
-from ..memory import Footprint, charges
-from .rank import Job, Method, Order, Span, serve
-from .recording import Lap
+from ...procs import Child, ask, gather, reference, stop, tell
+from ..harness import WARM_UP, Bench
+from ..memory import charges
+from .rank import Job, Method, Rank
 from .workload import Workload
 
-# Enough for plans to be made and for every reused buffer to have been touched.
-WARM_UP = 3
-_NOTICE = 0.003
+_NOTICE = 0.003  # seconds for every rank to have heard when to begin
 
 
 class Run(msgspec.Struct):
@@ -40,66 +37,51 @@ class Run(msgspec.Struct):
 
 
 def measure(
-    supervisor: Supervisor,
+    bench: Bench,
     workload: Workload,
     method: Method,
     *,
-    rounds: int,
     device: str = "cpu",
     costs: bool = False,
     recorder: bool = False,
     within: str | None = None,
-    **options: str,
+    **options: object,
 ) -> Run:
     """`options` go to the method. The ranks share a temporary folder, made in `within`."""
-    names = [f"trainer {rank}" for rank in range(workload.trainers)]
-    names += [f"generator {rank}" for rank in range(workload.generators)]
-    with tempfile.TemporaryDirectory(prefix="rl-bridge-bench-", dir=within) as folder:
-        job = Job(
-            workload, f"{method.__module__}:{method.__name__}", device, folder, options, costs, recorder
-        )
-        try:
-            ranks = [supervisor.start(name, serve, job, index) for index, name in enumerate(names)]
-            return _rounds(ranks, job, rounds)
-        finally:
-            supervisor.kill_all()
+    with tempfile.TemporaryDirectory(prefix="rl-bridge-bench-", dir=within) as folder, bench.job() as url:
+        job = Job(workload, reference(method), url, options, device, folder, costs, recorder)
+        return _rounds(start(bench, job), job, bench.rounds)
+
+
+def start(bench: Bench, job: Job) -> list[Child]:
+    names = [f"trainer {rank}" for rank in range(job.workload.trainers)]
+    names += [f"generator {rank}" for rank in range(job.workload.generators)]
+    ranks = [bench.supervisor.start(name, Rank, job, index) for index, name in enumerate(names)]
+    gather(ranks)
+    return ranks
 
 
 def _rounds(ranks: Sequence[Child], job: Job, rounds: int) -> Run:
     workload = job.workload
     trainers, generators = ranks[: workload.trainers], ranks[workload.trainers :]
-    baseline = charges([rank.recv(Footprint) for rank in ranks])
-    for rank in ranks:
-        rank.recv()
-
-    times, blocked, afterwards, copies, memory = [], [], [], [], []
-    laps: list[list[Lap]] = []
+    times, blocked, afterwards, copies, memory, laps = [], [], [], [], [], []
     for version in range(1, WARM_UP + rounds + 1):
         if job.costs:
             # Each side copies at once while the other rests, as it does in `publish` and in `apply`.
-            sides = [_together(side, "copy") for side in (trainers, generators)]
-            copies.append([span.blocked for side in sides for span in side])
-        _together(ranks, "change", version)
-        for generator in generators:
-            generator.send(Order("sync", version))
-        spans = _together(trainers, "sync", version) + [rank.recv(Span) for rank in generators]
-        times.append(
-            max(span.end for span in spans[len(trainers) :])
-            - min(span.start for span in spans[: len(trainers)])
-        )
-        blocked.append([span.blocked for span in spans])
-        afterwards.append(_together(ranks, "rest", kind=float))
-        _together(generators, "verify", version)
+            copies.append(ask(trainers, Rank.copy, _soon()) + ask(generators, Rank.copy, _soon()))
+        ask(ranks, Rank.change, version)
+        applying = tell(generators, Rank.sync, version)
+        published, applied = ask(trainers, Rank.sync, version, _soon()), applying()
+        times.append(max(span.end for span in applied) - min(span.start for span in published))
+        blocked.append([span.blocked for span in published + applied])
+        afterwards.append(ask(ranks, Rank.rest))
+        ask(generators, Rank.verify, version)
         if job.recorder:
-            laps.append(_together(ranks, "tally", kind=Lap))
+            laps.append(ask(ranks, Rank.lap))
         if job.costs:
-            held = charges(_together(ranks, "weigh", kind=Footprint))
+            baseline, held = map(charges, zip(*ask(ranks, Rank.weigh), strict=True))
             memory.append([now - before for now, before in zip(held, baseline, strict=True)])
-
-    for rank in ranks:
-        rank.send(Order("stop"))
-    for rank in ranks:
-        rank.join()
+    stop(ranks)
     return Run(
         tensors=len(workload.entries),
         nbytes=workload.nbytes,
@@ -118,11 +100,8 @@ def _rounds(ranks: Sequence[Child], job: Job, rounds: int) -> Run:
     )
 
 
-def _together(ranks: Sequence[Child], action: Any, version: int = 0, kind: Any = Span) -> list[Any]:
-    order = Order(action, version, at=time.monotonic() + _NOTICE)
-    for rank in ranks:
-        rank.send(order)
-    return [rank.recv(kind) for rank in ranks]
+def _soon() -> float:
+    return time.monotonic() + _NOTICE
 
 
 def _medians(rounds: list[list[float]]) -> list[float]:

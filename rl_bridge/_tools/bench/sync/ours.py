@@ -6,34 +6,27 @@ from collections.abc import Iterator
 from .... import blocking
 from .rank import Rank, Sync
 
-_TIMEOUT = 240
+TIMEOUT = 240
 
 
 @contextlib.contextmanager
 def bridge(rank: Rank) -> Iterator[Sync]:
-    workload, url, backend = rank.job.workload, rank.job.options["url"], rank.job.options["backend"]
+    """The job's options go to the publishers and the subscribers."""
+    job, trainers = rank.job, rank.job.workload.trainers
 
     def publish(version: int) -> None:
         publisher.publish(rank.shards, version=version)
 
     def fetch_and_apply(version: int) -> float:
-        staged = subscriber.fetch(timeout=_TIMEOUT)
+        staged = subscriber.fetch(timeout=TIMEOUT)
         paused = rank.now()
         staged.apply()
         return paused
 
     if rank.is_trainer:
-        with blocking.Publisher(
-            url, rank=rank.index, world_size=workload.trainers, backend=backend
-        ) as publisher:
+        with blocking.Publisher(job.url, rank=rank.index, world_size=trainers, **job.options) as publisher:
             yield publish
     else:
-        with blocking.Subscriber(
-            url,
-            rank.shards,
-            group="generators",
-            rank=rank.index - workload.trainers,
-            world_size=workload.generators,
-            backend=backend,
-        ) as subscriber:
+        seat = {"group": "generators", "rank": rank.index - trainers, "world_size": job.workload.generators}
+        with blocking.Subscriber(job.url, rank.shards, **seat | job.options) as subscriber:
             yield fetch_and_apply

@@ -95,7 +95,7 @@ def gather_and_broadcast(rank: Rank) -> Iterator[Sync]:
     all-gather and the previous slicing.
     """
     trainers, generators = rank.job.workload.trainers, rank.job.workload.generators
-    buckets = _buckets(rank, int(rank.job.options["bucket_bytes"]))
+    buckets = _buckets(rank, rank.job.options["bucket_bytes"])
     all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
     def send(version: int) -> None:

@@ -1,40 +1,36 @@
-"""One trainer or generator process of the benchmark. It carries out the parent's orders."""
+"""One trainer or generator process of the benchmark."""
 
 import pkgutil
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, TypeAlias
 
 import msgspec
 import torch
 
 from .... import Shard
 from ...procs import Parent
-from ..memory import footprint, release_free_memory
-from ..report import cores
-from .recording import Stopwatch
+from ..harness import rest, share_cores, sleep_until
+from ..memory import Footprint, footprint, release_free_memory
+from .recording import Lap, Stopwatch
 from .workload import Workload
 
 _PAGE = 4096
-_IDLE, _LONGEST_REST = 0.04, 30  # seconds
+# Does the rank's part in moving one version. Returns when it began to block, if not from the start.
+Sync: TypeAlias = Callable[[int], float | None]
+Method: TypeAlias = Callable[["Rank"], AbstractContextManager[Sync]]
 
 
 class Job(msgspec.Struct):
     workload: Workload
-    method: str  # "module:function" of a `Method`
-    device: str
-    folder: str  # Empty, and the same for all ranks.
-    options: dict[str, str]
-    costs: bool  # Whether local copies are timed and memory is weighed.
-    recorder: bool  # Whether the flight recorder writes dumps, and is timed.
-
-
-class Order(msgspec.Struct):
-    action: Literal["change", "copy", "sync", "rest", "verify", "weigh", "tally", "stop"]
-    version: int = 0
-    at: float = 0  # When to begin, on the monotonic clock, which all processes share.
+    method: str  # A reference to a `Method`.
+    url: str
+    options: dict[str, Any]  # The method's.
+    device: str = "cpu"
+    folder: str = ""  # Empty, and the same for all ranks.
+    costs: bool = False  # Whether local copies are timed and memory is weighed.
+    recorder: bool = False  # Whether the flight recorder writes dumps, and is timed.
 
 
 class Span(msgspec.Struct):
@@ -43,16 +39,31 @@ class Span(msgspec.Struct):
     blocked: float  # The seconds of it in which the rank could not have trained or decoded.
 
 
-@dataclass(frozen=True)
 class Rank:
-    job: Job
-    index: int  # The trainers come first.
-    device: torch.device
-    shards: dict[str, Shard]
+    """The trainers have the first indices. What is timed begins `at` one moment on all ranks."""
 
-    @property
-    def is_trainer(self) -> bool:
-        return self.index < self.job.workload.trainers
+    def __init__(self, parent: Parent, job: Job, index: int) -> None:
+        workload, self.job, self.index = job.workload, job, index
+        self.is_trainer, self.device = index < workload.trainers, torch.device(job.device)
+        share_cores(max(workload.trainers, workload.generators))
+        if self.device.type == "cuda":
+            self.device = torch.device("cuda", index % torch.cuda.device_count())
+            torch.cuda.set_device(self.device)
+
+        # A trainer publishes the truth. A generator keeps it aside, to compare with what arrives.
+        self._truth = [tensor.to(self.device) for tensor in workload.values(index)]
+        self._live = self._truth if self.is_trainer else [torch.zeros_like(t) for t in self._truth]
+        self._spare = [_twin(tensor) for tensor in self._live] if job.costs else []
+        self.shards = {
+            entry.name: Shard(tensor, entry.shape, entry.boxes[index].offset)
+            for entry, tensor in zip(workload.entries, self._live, strict=True)
+        }
+        method: Method = pkgutil.resolve_name(job.method)
+        if job.recorder:
+            self._stopwatch = Stopwatch(job.folder)
+        release_free_memory()
+        self._baseline = footprint()
+        self._sync = parent.enter(method(self))
 
     def now(self) -> float:
         """The time, once the device has done what it was given."""
@@ -60,71 +71,47 @@ class Rank:
             torch.cuda.current_stream(self.device).synchronize()
         return time.monotonic()
 
+    def copy(self, at: float) -> float:
+        """The seconds of a local copy of its shards."""
+        sleep_until(at)
+        start = self.now()
+        torch._foreach_copy_(self._spare, self._live)
+        return self.now() - start
 
-# Does the rank's part in moving one version. Returns when it began to block, if not from the start.
-Sync: TypeAlias = Callable[[int], float | None]
-Method: TypeAlias = Callable[[Rank], AbstractContextManager[Sync]]
+    def change(self, version: int) -> None:
+        for tensor in self._truth:
+            tensor.view(torch.int16).bitwise_xor_(mask(version - 1) ^ mask(version))
+        self.now()
 
+    def sync(self, version: int, at: float = 0) -> Span:
+        sleep_until(at)
+        start = self.now()
+        blocked_from = self._sync(version) or start
+        self._synced = time.process_time()
+        end = self.now()
+        return Span(start, end, end - blocked_from)
 
-def serve(parent: Parent, job: Job, index: int) -> None:
-    workload, device = job.workload, torch.device(job.device)
-    torch.set_num_threads(max(1, cores() // max(workload.trainers, workload.generators)))
-    if device.type == "cuda":
-        device = torch.device("cuda", index % torch.cuda.device_count())
-        torch.cuda.set_device(device)
+    def rest(self) -> float:
+        """Returns the processor time that it took after its last sync to become idle."""
+        rest()
+        return time.process_time() - self._synced
 
-    # A trainer publishes `truth`. A generator keeps it aside, to compare with what arrives.
-    truth = [tensor.to(device) for tensor in workload.values(index)]
-    live = truth if index < workload.trainers else [torch.zeros_like(tensor) for tensor in truth]
-    spare = [_twin(tensor) for tensor in live] if job.costs else []
-    shards = {
-        entry.name: Shard(tensor, entry.shape, entry.boxes[index].offset)
-        for entry, tensor in zip(workload.entries, live, strict=True)
-    }
-    rank = Rank(job, index, device, shards)
-    method: Method = pkgutil.resolve_name(job.method)
-    stopwatch = Stopwatch(job.folder) if job.recorder else None
-    release_free_memory()
-    parent.send(footprint())
+    def verify(self, version: int) -> None:
+        for (name, shard), expected in zip(self.shards.items(), self._truth, strict=True):
+            if not torch.equal(shard.tensor.view(torch.int16), expected.view(torch.int16)):
+                raise ValueError(f"after version {version}, {name}{shard.box} differs from the full tensor")
 
-    with method(rank) as sync:
-        parent.send(None)
-        synced = time.process_time()
-        while (order := parent.recv(Order)).action != "stop":
-            time.sleep(max(0, order.at - time.monotonic()))
-            start = blocked_from = rank.now()
-            match order.action:
-                case "change":
-                    _change(truth, order.version)
-                case "copy":
-                    torch._foreach_copy_(spare, live)
-                case "sync":
-                    blocked_from = sync(order.version) or start
-                    synced = time.process_time()
-                case "rest":
-                    rest()
-                    parent.send(time.process_time() - synced)
-                    continue
-                case "verify":
-                    _verify(shards, truth, order.version)
-                case "weigh":
-                    parent.send(footprint())
-                    continue
-                case "tally":
-                    parent.send(stopwatch and stopwatch.lap())
-                    continue
-            end = rank.now()
-            parent.send(Span(start, end, end - blocked_from))
+    def weigh(self) -> tuple[Footprint, Footprint]:
+        """Before its method was opened, and now."""
+        return self._baseline, footprint()
+
+    def lap(self) -> Lap:
+        return self._stopwatch.lap()
 
 
-def rest() -> None:
-    """Wait until this process is idle. Work left over from one sync would slow whatever is timed next."""
-    deadline = time.monotonic() + _LONGEST_REST
-    while time.monotonic() < deadline:
-        before = time.process_time()
-        time.sleep(_IDLE)
-        if time.process_time() - before < _IDLE / 10:
-            return
+def mask(version: int) -> int:
+    """The mantissa bits that a version flips. Every value then differs from the 127 before, so none is a delta."""
+    return version & 0x7F
 
 
 def _twin(tensor: torch.Tensor) -> torch.Tensor:
@@ -134,15 +121,3 @@ def _twin(tensor: torch.Tensor) -> torch.Tensor:
     memory = tensor.new_zeros(tensor.numel() + _PAGE // tensor.itemsize)
     skip = (tensor.data_ptr() - memory.data_ptr()) % _PAGE // tensor.itemsize
     return memory[skip : skip + tensor.numel()].view(tensor.shape)
-
-
-def _change(tensors: list[torch.Tensor], version: int) -> None:
-    """Flips mantissa bits, so that every value differs from what it was in the 127 versions before."""
-    for tensor in tensors:
-        tensor.view(torch.int16).bitwise_xor_((version ^ (version - 1)) & 0x7F)
-
-
-def _verify(shards: dict[str, Shard], truth: list[torch.Tensor], version: int) -> None:
-    for (name, shard), expected in zip(shards.items(), truth, strict=True):
-        if not torch.equal(shard.tensor.view(torch.int16), expected.view(torch.int16)):
-            raise ValueError(f"after version {version}, {name}{shard.box} differs from the full tensor")

@@ -1,15 +1,12 @@
 """Every run of the benchmark, and the targets that they are held to."""
 
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from .... import blocking
-from ...procs import Supervisor
-from ..report import Machine, Row, machine
+from ..harness import Bench
+from ..report import Report, Row, cost, ms, speed_up
 from . import peers
 from .measure import Run, measure
 from .ours import bridge
@@ -23,43 +20,18 @@ _SAME_HOST = ("auto", "shm", "cuda_ipc")
 _BUCKET_BYTES = {"cpu": 8 * _MIB, "cuda": 256 * _MIB}
 
 
-class Report(msgspec.Struct):
-    model: str
-    tensors: int
-    nbytes: int
-    trainers: int
-    generators: int
-    device: str
-    machine: Machine
-    rows: list[Row]
-    runs: dict[str, Run]
-
-
-def run(
-    supervisor: Supervisor,
-    workload: Workload,
-    backends: Sequence[str],
-    *,
-    rounds: int,
-    device: str,
-    progress: Callable[[str], object],
-) -> Report:
-    sides = workload.trainers, workload.generators
-    runs: dict[str, Run] = {}
+def run(bench: Bench, workload: Workload, backends: Sequence[str], device: str) -> Report:
+    sides, runs, first = (workload.trainers, workload.generators), bench.runs, backends[0]
 
     def timed(name: str, load: Workload, method: Method, **options: Any) -> None:
-        progress(name)
-        runs[name] = measure(supervisor, load, method, rounds=rounds, device=device, **options)
-
-    def ours(name: str, load: Workload, backend: str, **options: bool) -> None:
-        with blocking.Coordinator("127.0.0.1:0") as coordinator:
-            timed(name, load, bridge, url=coordinator.url, backend=backend, **options)
+        bench.progress(name)
+        runs[name] = measure(bench, load, method, device=device, **options)
 
     for backend in backends:
-        ours(backend, workload, backend, costs=True)
-    ours("recorder", workload, backends[0], recorder=True)
-    timed("per tensor", workload, peers.gather_and_broadcast, bucket_bytes="0")
-    timed("in buckets", workload, peers.gather_and_broadcast, bucket_bytes=str(_BUCKET_BYTES[device]))
+        timed(backend, workload, bridge, backend=backend, costs=True)
+    timed("recorder", workload, bridge, backend=first, recorder=True)
+    timed("per tensor", workload, peers.gather_and_broadcast, bucket_bytes=0)
+    timed("in buckets", workload, peers.gather_and_broadcast, bucket_bytes=_BUCKET_BYTES[device])
     if Path(_TMPFS).is_dir() and shutil.disk_usage(_TMPFS).free > 1.1 * workload.nbytes:
         timed("safetensors", workload, peers.files, within=_TMPFS)
 
@@ -67,28 +39,29 @@ def run(
     nbytes, tensors = min(max(workload.nbytes // 4, 1024), 64 * _MIB), min(4 * len(workload.entries), 1000)
     for factor in (1, 10):
         count = factor * tensors
-        ours(f"{factor}x bytes", synthetic(factor * nbytes, 16, *sides), backends[0])
-        ours(f"{factor}x tensors", synthetic(count * 2048, count, *sides), backends[0])
+        timed(f"{factor}x bytes", synthetic(factor * nbytes, 16, *sides), bridge, backend=first)
+        timed(f"{factor}x tensors", synthetic(count * 2048, count, *sides), bridge, backend=first)
 
     shared_gpus = device == "cuda" and peers.share_gpus(sum(sides))
     rows: list[Row] = []
     for backend in backends:
         rows += speed_rows(runs, backend, device, shared_gpus)
         rows += cost_rows(runs[backend], backend, workload.trainers)
-    rows += scaling_rows(runs, backends[0])
-    rows += recorder_rows(runs["recorder"], runs[backends[0]], backends[0])
-    return Report(
-        workload.name, len(workload.entries), workload.nbytes, *sides, device, machine(), rows, runs
+    rows += scaling_rows(runs, first)
+    rows += recorder_rows(runs["recorder"], runs[first], first)
+    heading = (
+        f"{workload.name}: {workload.nbytes / 1e6:,.1f} MB of bf16 in {len(workload.entries)} tensors, "
+        f"from {workload.trainers} trainers to {workload.generators} generators, on {device}\n"
+        f"Medians of {bench.rounds} rounds, every byte verified"
     )
+    return Report(heading, rows, workload.facts() | {"device": device, "runs": runs})
 
 
 def speed_rows(runs: dict[str, Run], backend: str, device: str, shared_gpus: bool) -> Iterator[Row]:
     """The collective is timed in its usual form, tensor by tensor, and in buckets."""
 
     def faster(peer: str, than: Run, target: float | None) -> Row:
-        ours = runs[backend].seconds
-        detail = f"{_ms(ours)} against {_ms(than.seconds)}"
-        return Row(f"{backend}: speed-up over {peer}", than.seconds / ours, "times", detail, target=target)
+        return speed_up(f"{backend}: speed-up over {peer}", runs[backend].seconds, than.seconds, target)
 
     same_host = backend in _SAME_HOST
     target: float | None
@@ -113,8 +86,7 @@ def cost_rows(run: Run, backend: str, trainers: int) -> Iterator[Row]:
     ranks = range(len(run.blocked))
     for name, side in ("trainer stall", ranks[:trainers]), ("generator pause", ranks[trainers:]):
         blocked, copy = max(((run.blocked[r], run.local_copy[r]) for r in side), key=lambda t: t[0] / t[1])
-        detail = f"{_ms(blocked)} against {_ms(copy)}"
-        yield Row(f"{backend}: {name}, in local copies", blocked / copy, "times", detail, "at most", 1.5)
+        yield cost(f"{backend}: {name}, in local copies", blocked, copy, 1.5)
     detail = "processor time of the busiest rank"
     yield Row(f"{backend}: background work after a sync", max(run.afterwards) * 1e3, "ms", detail)
     for name, side, shards in ("publisher", ranks[:trainers], 2), ("subscriber", ranks[trainers:], 1):
@@ -128,7 +100,7 @@ def scaling_rows(runs: dict[str, Run], backend: str) -> Iterator[Row]:
     for what in ("bytes", "tensors"):
         small, large = runs[f"1x {what}"], runs[f"10x {what}"]
         size = f"{large.nbytes / 1e6:.3g} MB" if what == "bytes" else f"{large.tensors:,}"
-        detail = f"{_ms(large.seconds)} for {size}, against {_ms(small.seconds)}"
+        detail = f"{ms(large.seconds)} for {size}, against {ms(small.seconds)}"
         name = f"{backend}: time for 10 times the {what}"
         yield Row(name, large.seconds / small.seconds, "times", detail, "at most", 12)
 
@@ -136,13 +108,8 @@ def scaling_rows(runs: dict[str, Run], backend: str) -> Iterator[Row]:
 def recorder_rows(timed: Run, plain: Run, backend: str) -> Iterator[Row]:
     """An upper bound: as if no two ranks ever recorded at once, and the sync waited for each."""
     seconds = sum(timed.recording)
-    detail = f"{seconds * 1e3:.2f} ms over all ranks, against {_ms(plain.seconds)}"
-    yield Row(
-        f"{backend}: flight recorder, in syncs", seconds / plain.seconds, "times", detail, "at most", 0.02
-    )
+    detail = f"{seconds * 1e3:.2f} ms over all ranks, against {ms(plain.seconds)}"
+    share = seconds / plain.seconds
+    yield Row(f"{backend}: flight recorder, in syncs", share, "times", detail, "at most", 0.02)
     detail = "the busiest rank, with RL_BRIDGE_TRACE_DIR set"
     yield Row(f"{backend}: writing its dumps, in cores", max(timed.dumping), "times", detail)
-
-
-def _ms(seconds: float) -> str:
-    return f"{seconds * 1e3:.{0 if seconds >= 0.1 else 1}f} ms"

@@ -33,6 +33,10 @@ class Workload(msgspec.Struct):
     def nbytes(self) -> int:
         return sum(math.prod(entry.shape) for entry in self.entries) * DTYPE.itemsize
 
+    def facts(self) -> dict[str, object]:
+        sides = {"trainers": self.trainers, "generators": self.generators}
+        return {"model": self.name, "tensors": len(self.entries), "nbytes": self.nbytes, **sides}
+
     def shard_bytes(self, rank: int) -> int:
         return sum(entry.boxes[rank].numel for entry in self.entries) * DTYPE.itemsize
 

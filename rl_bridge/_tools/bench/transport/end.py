@@ -1,10 +1,10 @@
-"""One of the two processes of a measurement. It does what the parent orders, and says when."""
+"""One of the two processes of a measurement. A method opens on it, and then moves messages."""
 
+import inspect
 import pkgutil
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from typing import Literal
 
 import anyio
 import msgspec
@@ -13,6 +13,7 @@ import torch
 import xxhash
 
 from ...procs import Parent
+from ..harness import sleep_until
 
 Tensors = list[torch.Tensor]
 Move = Callable[[], Awaitable[object]]  # This end's part in one message.
@@ -43,43 +44,25 @@ class Load(msgspec.Struct, frozen=True):
         return memory[: self.extent].view(self.count, -1)[:, : self.size]
 
 
-class Job(msgspec.Struct):
-    method: str
-    options: dict[str, str]
-    device: str
-    extent: int
-
-
-class Order(msgspec.Struct, tag=True):
-    action: Literal["prepare", "change", "move", "digest", "idle", "stop"]
-    load: Load | None = None
-    messages: int = 1
-    at: float = 0.0  # On the clock that all processes share: when to start, or to stop idling.
-
-
 class Span(msgspec.Struct):
     start: float  # 0 on the end that does not lead.
     end: float
 
 
-class Swap(msgspec.Struct, tag=True):
-    data: bytes
-
-
-class Opened(msgspec.Struct, tag=True):
-    absent: str | None
-
-
 class End:
-    def __init__(self, parent: Parent, job: Job, sending: bool) -> None:
-        self.sending, self.options, self.device = sending, job.options, torch.device(job.device)
+    """What a method is given. The parent calls the rest, from `prepare` on."""
+
+    def __init__(
+        self, parent: Parent, sending: bool, options: dict[str, str], device: str, extent: int
+    ) -> None:
+        self.sending, self.options, self.device = sending, options, torch.device(device)
         self._parent = parent
         if self.device.type == "cuda":
-            apart = "two_gpus" in job.options and torch.cuda.device_count() > 1
+            apart = "two_gpus" in options and torch.cuda.device_count() > 1
             self.device = torch.device("cuda", 1 if apart and not sending else 0)
             torch.cuda.set_device(self.device)
         # Ordinary memory from torch, as a user's tensors have. Every message is a part of it.
-        self.memory = torch.zeros(job.extent, dtype=torch.uint8, device=self.device)
+        self.memory = torch.zeros(extent, dtype=torch.uint8, device=self.device)
         self.source = self.memory if sending else None
         """The memory that is read, which changes before every round."""
         self.leads = sending
@@ -87,49 +70,53 @@ class End:
 
     def swap(self, data: bytes = b"") -> bytes:
         """Exchange bytes with the other end, while a method opens."""
-        self._parent.send(Swap(data))
-        return self._parent.recv(bytes)
+        self._parent.send(data)
+        return bytes(self._parent.recv())
 
-    def synchronize(self) -> None:
+    def prepare(self, load: Load) -> None:
+        self._load, self._move = load, self._prepare(list(load.rows(self.memory)))
+
+    def change(self) -> None:
+        if self.source is not None:
+            self._load.rows(self.source).add_(1)
+        self._synchronize()
+
+    async def move(self, messages: int, at: float) -> Span:
+        if self.leads:
+            sleep_until(at)
+        start, move = time.monotonic(), self._move
+        for _ in range(messages):
+            await move()
+        self._synchronize()
+        return Span(start if self.leads else 0.0, time.monotonic())
+
+    def digest(self) -> int:
+        return xxhash.xxh3_64_intdigest(self._load.rows(self.memory).contiguous().cpu().numpy().data)
+
+    async def idle(self, until: float) -> float:
+        """The share of a core that it takes meanwhile."""
+        before, start = time.process_time(), time.monotonic()
+        await anyio.sleep(until - start)
+        return (time.process_time() - before) / (time.monotonic() - start)
+
+    async def _serve(self, method: Method) -> None:
+        async with method(self) as self._prepare:
+            if self.source is not None:
+                _fill(self.source)
+            for call in self._parent.calls(self):
+                result = call()
+                self._parent.send(await result if inspect.isawaitable(result) else result)
+
+    def _synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
 
-def serve(parent: Parent, job: Job, sending: bool) -> None:
+def serve(
+    parent: Parent, method: str, sending: bool, options: dict[str, str], device: str, extent: int
+) -> None:
     torch.set_num_threads(1)
-    try:
-        anyio.run(_serve, parent, job, End(parent, job, sending))
-    except Absent as error:
-        parent.send(Opened(str(error)))
-        parent.recv()
-
-
-async def _serve(parent: Parent, job: Job, end: End) -> None:
-    method: Method = pkgutil.resolve_name(job.method)
-    async with method(end) as prepare:
-        parent.send(Opened(None))
-        if end.source is not None:
-            _fill(end.source)
-        while (order := parent.recv(Order)).action != "stop":
-            if order.load:
-                load = order.load
-            if order.action == "prepare":
-                move = prepare(list(load.rows(end.memory)))
-                parent.send(None)
-            elif order.action == "change":
-                if end.source is not None:
-                    load.rows(end.source).add_(1)
-                end.synchronize()
-                parent.send(None)
-            elif order.action == "move":
-                parent.send(await _timed(end, move, order))
-            elif order.action == "digest":
-                rows = load.rows(end.memory).contiguous().cpu()
-                parent.send(xxhash.xxh3_64_intdigest(rows.numpy().data))
-            else:
-                before, start = time.process_time(), time.monotonic()
-                await anyio.sleep(order.at - start)
-                parent.send((time.process_time() - before) / (time.monotonic() - start))
+    anyio.run(End(parent, sending, options, device, extent)._serve, pkgutil.resolve_name(method))
 
 
 def _fill(memory: torch.Tensor) -> None:
@@ -138,13 +125,3 @@ def _fill(memory: torch.Tensor) -> None:
     noise = noise.to(memory.device)
     for part in memory.split(len(noise)):
         part.copy_(noise[: len(part)])
-
-
-async def _timed(end: End, move: Move, order: Order) -> Span:
-    if end.leads:
-        time.sleep(max(0, order.at - time.monotonic()))
-    start = time.monotonic()
-    for _ in range(order.messages):
-        await move()
-    end.synchronize()
-    return Span(start if end.leads else 0.0, time.monotonic())

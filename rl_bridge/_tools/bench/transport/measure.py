@@ -2,18 +2,34 @@
 
 import statistics
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import msgspec
+import torch
 
-from ...procs import Child, ChildError, Supervisor
-from .end import Job, Load, Method, Opened, Order, Span, Swap, serve
+from ...procs import Child, ChildError, ask, gather, reference, stop
+from ..harness import Bench
+from .end import Absent, End, Load, Method, Span, serve
 
 _NOTICE = 0.002  # For the following end to be waiting.
 _TRAIN_BYTES, _TRAIN_MESSAGES = 64 << 20, 200
 _LATENCIES = 7  # In a round, for a small message.
 _IDLE_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One of our backends, or a peer."""
+
+    name: str
+    method: Method
+    options: dict[str, str] = field(default_factory=dict)
+    device: str = "cpu"
+
+    @property
+    def is_ours(self) -> bool:
+        return "backend" in self.options
 
 
 class Point(msgspec.Struct):
@@ -37,74 +53,58 @@ class Series(msgspec.Struct):
     idle_share: float | None = None  # Of one core, on the busier end.
     absent: str | None = None
 
-    def at(self, load: Load) -> Point | None:
-        return next((point for point in self.points if point.load == load), None)
 
-
-def measure(
-    supervisor: Supervisor,
-    name: str,
-    method: Method,
-    options: Mapping[str, str],
-    loads: Sequence[Load],
-    *,
-    rounds: int,
-    device: str,
-    idle: bool,
-) -> Series:
-    extent = max(load.extent for load in loads)
-    job = Job(f"{method.__module__}:{method.__name__}", dict(options), device, extent)
+def measure(bench: Bench, entry: Entry, loads: Sequence[Load]) -> Series:
+    if entry.device == "cuda" and not torch.cuda.is_available():
+        return Series(entry.name, absent="there is no GPU that torch can use")
+    bench.progress(entry.name)
+    series = Series(entry.name, [Point(load, [], []) for load in loads])
     try:
-        ends = [
-            supervisor.start(f"the {role} of {name}", serve, job, role == "sender")
-            for role in ("sender", "receiver")
-        ]
-        if absent := _open(ends):
-            return Series(name, absent=absent)
-        series = Series(name, [Point(load, [], []) for load in loads])
+        ends = _open(bench, entry, max(load.extent for load in loads))
         # Each round visits every load, so that no figure rests on one moment of a machine's life.
-        for left in reversed(range(rounds)):
+        for left in reversed(range(bench.rounds)):
             for point in series.points:
-                _round(name, ends, point, verified=not left)
-        if idle:
-            series.idle_share = max(_both(ends, Order("idle", at=time.monotonic() + _IDLE_SECONDS)))
-        for end in ends:
-            end.send(Order("stop"))
-        for end in ends:
-            end.join()
+                _round(entry.name, ends, point, verified=not left)
+        if entry.is_ours:
+            shares: list[float] = ask(ends, End.idle, time.monotonic() + _IDLE_SECONDS)
+            series.idle_share = max(shares)
+        stop(ends)
         return series
+    except ChildError as error:
+        if error.kind != Absent.__name__:
+            raise
+        return Series(entry.name, absent=error.text)
     finally:
-        supervisor.kill_all()
+        bench.supervisor.kill_all()
 
 
-def _open(ends: list[Child]) -> str | None:
-    """Carry what the ends swap until both are open. Returns why they cannot be."""
-    while True:
-        said = []
-        for end in ends:
-            said.append(msgspec.convert(end.recv(), Swap | Opened))
-            if isinstance(said[-1], Opened) and said[-1].absent:
-                return said[-1].absent
-        if isinstance(said[0], Opened):
-            return None
-        for end, swap in zip(ends, reversed(said), strict=True):
-            end.send(swap.data)
+def _open(bench: Bench, entry: Entry, extent: int) -> list[Child]:
+    """Start the receiver and the sender, and carry what they swap until both are ready."""
+    method, settings = reference(entry.method), (entry.options, entry.device, extent)
+    ends = [
+        bench.supervisor.start(f"the {role} of {entry.name}", serve, method, role == "sender", *settings)
+        for role in ("receiver", "sender")
+    ]
+    while None not in (said := gather(ends)):
+        for end, data in zip(ends, reversed(said), strict=True):
+            end.send(data)
+    return ends
 
 
 def _round(name: str, ends: list[Child], point: Point, *, verified: bool) -> None:
     load = point.load
 
     def timed(messages: int) -> float:
-        _both(ends, Order("change"))
-        spans = _both(ends, Order("move", messages=messages, at=time.monotonic() + _NOTICE), Span)
-        return float(spans[1].end - max(span.start for span in spans)) / messages
+        ask(ends, End.change)
+        spans: list[Span] = ask(ends, End.move, messages, time.monotonic() + _NOTICE)
+        return (spans[0].end - max(span.start for span in spans)) / messages
 
     def verify() -> None:
-        if verified and len(set(_both(ends, Order("digest")))) > 1:
+        if verified and len(set(ask(ends, End.digest))) > 1:
             raise ChildError(f"{name} delivered wrong bytes in {load.count} tensors of {load.size} bytes")
 
     train = min(_TRAIN_MESSAGES, max(1, _TRAIN_BYTES // load.nbytes))
-    _both(ends, Order("prepare", load))
+    ask(ends, End.prepare, load)
     if train > 1 or not point.periods:
         timed(train)  # The warm-up.
     point.latencies += [timed(1) for _ in range(min(train, _LATENCIES))]
@@ -112,9 +112,3 @@ def _round(name: str, ends: list[Child], point: Point, *, verified: bool) -> Non
         verify()
     point.periods.append(timed(train) if train > 1 else point.latencies[-1])
     verify()
-
-
-def _both(ends: list[Child], order: Order, kind: Any = Any) -> list[Any]:
-    for end in reversed(ends):
-        end.send(order)
-    return [end.recv(kind) for end in ends]

@@ -5,13 +5,14 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from .suite import ENTRIES, Report, label
+from ..report import Report, machine
+from .suite import ENTRIES, label
 
 
 def draw(report: Report, path: Path) -> None:
     figure = Figure(figsize=(10, 4), layout="constrained")
     rates, latencies = figure.subplots(1, 2, sharex=True)
-    for series in report.series:
+    for series in report.data["series"]:
         points = [point for point in series.points if point.load.count == 1]
         if not points:
             continue
@@ -34,6 +35,6 @@ def draw(report: Report, path: Path) -> None:
         axes.yaxis.set_major_formatter("{x:g}")
         axes.grid(alpha=0.25)
     figure.legend(*rates.get_legend_handles_labels(), loc="outside right center", frameon=False)
-    figure.suptitle(f"rl-bridge (solid) and its peers (dashed): {report.machine}", fontsize=10)
+    figure.suptitle(f"rl-bridge (solid) and its peers (dashed): {machine()}", fontsize=10)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
         figure.savefig(path)

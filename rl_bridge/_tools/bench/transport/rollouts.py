@@ -10,7 +10,7 @@ import statistics
 import struct
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +21,14 @@ import xxhash
 from numpy.typing import NDArray
 
 from .... import blocking
-from ...procs import ChildError, Parent, Supervisor
+from ...procs import ChildError, Parent, gather
+from ..harness import Bench, sleep_until
 
 SENDERS = 4
 _NAMES, _ELEMENTS = ("tokens", "logprobs", "mask"), 2048  # 8 KiB each
 _NOISE = np.random.default_rng(0).integers(1 << 31, size=1 << 16, dtype=np.int32)
-_ITEMS = {
-    "inbox": 1000,
-    "ray_queue": 100,
-}  # from each sender in a round, which then takes about half a second
+# From each sender in a round, which then takes about half a second.
+_ITEMS = {"inbox": 1000, "ray_queue": 100}
 _NOTICE = 0.05
 _CLONE_NEWUSER, _CLONE_NEWNET, _SIOCSIFFLAGS, _IFF_UP = 0x10000000, 0x40000000, 0x8914, 1
 Arrays = dict[str, NDArray[np.int32]]
@@ -54,14 +53,6 @@ def _digest(arrays: Arrays) -> list[int]:
     return [xxhash.xxh3_64_intdigest(arrays[name].data) for name in _NAMES]
 
 
-def _produce(
-    put: Callable[[Any, list[int]], object], items: list[Any], sender: int, numbers: range, at: float
-) -> None:
-    time.sleep(max(0.0, at - time.monotonic()))
-    for item, number in zip(items, numbers, strict=True):
-        put(item, [sender, number])
-
-
 def _consume(items: Iterator[tuple[Arrays, list[int]]], numbers: range) -> float:
     """Take one round, and return when it ended. Every item is hashed as it comes, and checked afterwards."""
     got: list[list[object]] = [[] for _ in range(SENDERS)]
@@ -79,22 +70,19 @@ def _rounds(name: str, rounds: int) -> list[range]:
     return [range(index * _ITEMS[name], (index + 1) * _ITEMS[name]) for index in range(rounds + 1)]
 
 
-def inbox(supervisor: Supervisor, rounds: int) -> FanIn:
-    with blocking.Coordinator() as coordinator:
-        ends = [supervisor.start("the inbox", _get, coordinator.url, rounds)]
-        ends += [supervisor.start(f"outbox {n}", _put, coordinator.url, n, rounds) for n in range(SENDERS)]
-        try:
-            rates = []
-            for numbers in _rounds("inbox", rounds):
-                for end in ends:
-                    end.recv()
-                at = time.monotonic() + _NOTICE
-                for end in ends:
-                    end.send(at)
-                rates.append(SENDERS * len(numbers) / (ends[0].recv(float) - at))
-            return FanIn("inbox", rates[1:])
-        finally:
-            supervisor.kill_all()
+def inbox(bench: Bench) -> FanIn:
+    bench.progress("inbox")
+    with bench.job() as url:
+        ends = [bench.supervisor.start("the inbox", _get, url, bench.rounds)]
+        ends += [bench.supervisor.start(f"outbox {n}", _put, url, n, bench.rounds) for n in range(SENDERS)]
+        rates = []
+        for numbers in _rounds("inbox", bench.rounds):
+            gather(ends)
+            at = time.monotonic() + _NOTICE
+            for end in ends:
+                end.send(at)
+            rates.append(SENDERS * len(numbers) / (ends[0].recv(float) - at))
+    return FanIn("inbox", rates[1:])
 
 
 def _get(parent: Parent, url: str, rounds: int) -> None:
@@ -116,25 +104,23 @@ def _put(parent: Parent, url: str, sender: int, rounds: int) -> None:
         for numbers in _rounds("inbox", rounds):
             items = [{name: torch.from_numpy(a) for name, a in _item(sender, n).items()} for n in numbers]
             parent.send(None)
-            _produce(
-                lambda item, meta: outbox.put(item, version=0, meta=meta),
-                items,
-                sender,
-                numbers,
-                parent.recv(),
-            )
+            sleep_until(parent.recv(float))
+            for item, number in zip(items, numbers, strict=True):
+                outbox.put(item, version=0, meta=[sender, number])
             outbox.flush()
 
 
-def ray_queue(supervisor: Supervisor, rounds: int) -> FanIn:
+def ray_queue(bench: Bench) -> FanIn:
+    bench.progress("ray_queue")
     if importlib.util.find_spec("ray") is None:
         return FanIn("ray_queue", absent="pip install ray")
     with tempfile.TemporaryDirectory(prefix="ray") as home:
         try:
-            child = supervisor.start("Ray's driver", _drive_ray, home, rounds, env=ray_environment(home))
-            return child.recv(FanIn)
+            env = ray_environment(home)
+            driver = bench.supervisor.start("Ray's driver", _drive_ray, home, bench.rounds, env=env)
+            return driver.recv(FanIn)
         finally:
-            supervisor.kill_all()
+            bench.supervisor.kill_all()
 
 
 def ray_environment(home: str) -> dict[str, str]:
@@ -155,7 +141,9 @@ class _RaySender:
 
     def run(self, queue: Any, sender: int, numbers: range, at: float) -> None:
         items = [_item(sender, number) for number in numbers]
-        _produce(lambda item, meta: queue.put_nowait((item, meta)), items, sender, numbers, at)
+        sleep_until(at)
+        for item, number in zip(items, numbers, strict=True):
+            queue.put_nowait((item, [sender, number]))
 
 
 def _drive_ray(parent: Parent, folder: str, rounds: int) -> FanIn:

@@ -1,17 +1,14 @@
 """What is measured, and the targets that the figures are held to."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 
-import msgspec
-import torch
-from rich.table import Table
+from rich.table import Column, Table
 
-from ...procs import Supervisor
-from ..report import Machine, Row, machine
+from ..harness import Bench
+from ..report import Report, Row
 from . import ours, rollouts, torch_peers, ucx_peers
-from .end import Load, Method
-from .measure import Point, Series, measure
+from .end import Load
+from .measure import Entry, Point, Series, measure
 from .rollouts import FanIn
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -19,18 +16,6 @@ SWEEP = [Load(1, 4 * KIB << 2 * step) for step in range(10)]  # 4 KiB to 1 GiB
 SMALL, LARGE, MANY = SWEEP[0], Load(1, 256 * MIB), Load(10_000, 4 * KIB)
 # A cuda_ipc message is copied into the exported ring, and out of it.
 _CUDA_IPC_COPIES = 2
-
-
-@dataclass(frozen=True)
-class Entry:
-    name: str
-    method: Method
-    options: dict[str, str] = field(default_factory=dict)
-    device: str = "cpu"
-
-    @property
-    def is_ours(self) -> bool:
-        return self.method is ours.channel
 
 
 def _backend(name: str, device: str = "cpu", **options: str) -> Entry:
@@ -69,46 +54,22 @@ _ROLLOUT_TARGET = 5.0
 _IDLE_PERCENT = 2.0
 
 
-class Report(msgspec.Struct):
-    machine: Machine
-    rounds: int
-    rows: list[Row]
-    series: list[Series]
-    rollouts: list[FanIn]
-
-
-def run(
-    supervisor: Supervisor,
-    entries: Sequence[Entry],
-    loads: Sequence[Load],
-    rollout_methods: Sequence[str],
-    *,
-    rounds: int,
-    progress: Callable[[str], None],
-) -> Report:
-    series = []
-    for entry in entries:
-        if entry.device == "cuda" and not torch.cuda.is_available():
-            series.append(Series(entry.name, absent="there is no GPU that torch can use"))
-            continue
-        progress(entry.name)
-        series.append(
-            measure(
-                supervisor,
-                entry.name,
-                entry.method,
-                entry.options,
-                loads,
-                rounds=rounds,
-                device=entry.device,
-                idle=entry.is_ours,
-            )
-        )
-    fan_ins = []
-    for name in rollout_methods:
-        progress(name)
-        fan_ins.append(rollouts.METHODS[name](supervisor, rounds))
-    return Report(machine(), rounds, [*rows(series), *rollout_rows(fan_ins)], series, fan_ins)
+def run(bench: Bench, only: Sequence[str], max_mib: float, *, sweep: bool) -> Report:
+    names = [*(entry.name for entry in ENTRIES), *rollouts.METHODS]
+    if unknown := [name for name in only if name not in names]:
+        raise ValueError(f"there is no backend or peer {unknown[0]!r}; choose from {', '.join(names)}")
+    loads = [load for load in [*(SWEEP if sweep else [SMALL, LARGE]), MANY] if load.nbytes <= max_mib * MIB]
+    if not loads:
+        raise ValueError(f"--max-mib {max_mib:g} leaves no message to measure")
+    series = [measure(bench, entry, loads) for entry in ENTRIES if entry.name in (only or names)]
+    fan_ins = [method(bench) for name, method in rollouts.METHODS.items() if name in (only or names)]
+    tried: list[Series | FanIn] = [*series, *fan_ins]
+    return Report(
+        f"Medians of {bench.rounds} rounds, bytes verified",
+        [*rows(series), *rollout_rows(fan_ins)],
+        {"rounds": bench.rounds, "series": series, "rollouts": fan_ins},
+        [*_tables(series), *(f"skipped {one.name}: {one.absent}" for one in tried if one.absent)],
+    )
 
 
 def rollout_rows(fan_ins: Sequence[FanIn]) -> Iterator[Row]:
@@ -116,13 +77,8 @@ def rollout_rows(fan_ins: Sequence[FanIn]) -> Iterator[Row]:
     match fan_ins:
         case [mine, theirs] if theirs.rates:
             detail = f"{mine.rate:,.0f} against {theirs.rate:,.0f} items a second"
-            yield Row(
-                f"inbox against ray_queue, {title}",
-                mine.rate / theirs.rate,
-                "times",
-                detail,
-                target=_ROLLOUT_TARGET,
-            )
+            name = f"inbox against ray_queue, {title}"
+            yield Row(name, mine.rate / theirs.rate, "times", detail, target=_ROLLOUT_TARGET)
         case _:
             yield from (Row(f"{one.name}, {title}", one.rate, "items/s", "") for one in fan_ins if one.rates)
 
@@ -132,11 +88,11 @@ def rows(series: Sequence[Series]) -> Iterator[Row]:
     by_name = {one.name: one for one in series}
 
     def points(name: str, peer: str, loads: Sequence[Load]) -> list[tuple[Point, Point]]:
-        pairs = [(by_name[name].at(load), by_name[peer].at(load)) for load in loads]
-        return [(mine, theirs) for mine, theirs in pairs if mine and theirs]
+        mine, theirs = ({p.load: p for p in by_name.get(one, Series(one)).points} for one in (name, peer))
+        return [(mine[load], theirs[load]) for load in loads if load in mine and load in theirs]
 
     for name, peer, load, target in _LATENCY_TARGETS:
-        for mine, theirs in points(name, peer, [load]) if {name, peer} <= by_name.keys() else ():
+        for mine, theirs in points(name, peer, [load]):
             detail = f"{mine.latency * 1e6:.0f} against {theirs.latency * 1e6:.0f} µs"
             title = f"{name} against {peer}, latency of {label(load)}"
             yield Row(title, mine.latency / theirs.latency, "times", detail, "at most", target)
@@ -145,15 +101,12 @@ def rows(series: Sequence[Series]) -> Iterator[Row]:
             continue
         if ran := points(name, peer, loads):
             mine, theirs = min(ran, key=lambda pair: pair[0].rate / pair[1].rate)
-            sizes = (
-                label(mine.load)
-                if len(ran) == 1
-                else f"the worst of {len(ran)} sizes from {label(ran[0][0].load)}"
-            )
+            sizes = label(ran[0][0].load)
+            if len(ran) > 1:
+                sizes = f"the worst of {len(ran)} sizes from {sizes}"
             detail = f"{mine.rate / 1e9:.3g} against {theirs.rate / 1e9:.3g} GB/s at {label(mine.load)}"
-            yield Row(
-                f"{name} against {peer}, {sizes}", mine.rate / theirs.rate, "times", detail, target=target
-            )
+            title = f"{name} against {peer}, {sizes}"
+            yield Row(title, mine.rate / theirs.rate, "times", detail, target=target)
         elif absent := [one for one in (name, peer) if by_name[one].absent]:
             title = f"{name} against {peer}, {'from ' * (len(loads) > 1)}{label(loads[0])}"
             yield Row(title, None, "times", f"{absent[0]} was skipped; the target is {target:g}x")
@@ -172,16 +125,14 @@ def label(load: Load) -> str:
     return size if load.count == 1 else f"{load.count:,} x {size}"
 
 
-def tables(report: Report) -> Iterator[Table]:
-    ran = [one for one in report.series if one.points]
-    if not ran:
-        return
-    names = [one.name for one in ran]
-    rates, latencies = (Table(unit, *names, box=None, pad_edge=False) for unit in ("GB/s", "Latency, ms"))
-    for points in zip(*(one.points for one in ran), strict=True):
-        rates.add_row(label(points[0].load), *(f"{point.rate / 1e9:.3g}" for point in points))
-        latencies.add_row(label(points[0].load), *(f"{point.latency * 1e3:.3f}" for point in points))
-    for table in (rates, latencies):
-        for column in table.columns[1:]:
-            column.justify = "right"
+def _tables(series: Sequence[Series]) -> Iterator[Table]:
+    ran = [one for one in series if one.points]
+    figures: dict[str, Callable[[Point], str]] = {
+        "GB/s": lambda point: f"{point.rate / 1e9:.3g}",
+        "Latency, ms": lambda point: f"{point.latency * 1e3:.3f}",
+    }
+    for unit, figure in figures.items() if ran else ():
+        table = Table(unit, *(Column(one.name, justify="right") for one in ran), box=None, pad_edge=False)
+        for points in zip(*(one.points for one in ran), strict=True):
+            table.add_row(label(points[0].load), *map(figure, points))
         yield table

@@ -14,7 +14,7 @@ from resilience import LayoutError, ntp
 from .... import models
 from ...checkpoints.reading import Checkpoint
 from ...procs import Parent
-from ..messages import DemoError, Job
+from ..job import DemoError, Job
 
 REPLICAS = 2
 BATCH = 8

@@ -10,11 +10,10 @@ from rich.console import Console
 from rich.filesize import decimal
 from transformers import AutoConfig
 
-from .... import blocking, models
-from ...procs import Child, Supervisor
+from .... import models
+from ...procs import Child, Supervisor, gather
 from ..checkpoint import find
-from ..messages import PATIENCE, DemoError, Job
-from ..progress import Bar, hardware
+from ..job import DemoError, running
 from .charts import curve, goodput
 from .rank import BATCH, REPLICAS, Digests, Script, Stepped, train
 
@@ -26,45 +25,45 @@ _COPIES = 5  # in a replica: the weights, their gradients, the buckets and AdamW
 def run(supervisor: Supervisor, console: Console, model: str, tp: int, steps: int) -> None:
     started = time.monotonic()
     folder, tokenizer = find(model)
-    config, gpus = AutoConfig.from_pretrained(folder), torch.cuda.device_count()
-    _check_room(models.layout(config), gpus)
+    config = AutoConfig.from_pretrained(folder)
+    if not torch.cuda.device_count():
+        _check_room(models.layout(config))
     # The start of the data model, from the language reference that comes with Python.
     text = tokenizer.encode(" ".join(topics["objects"].replace("*", "").split()[:_WORDS]))
     if len(text) < 2 or max(text) >= config.vocab_size:
         raise DemoError(f"the tokenizer of {model!r} cannot encode English within the model's vocabulary")
     script, victim = Script(tp, steps, text), (REPLICAS - 1, tp // 2)
-    console.print(f"{model} in float32 on {hardware(gpus)}: {REPLICAS} replicas at TP {tp}, with AdamW\n")
-
     history: list[Stepped] = []
-    with Bar(console, steps) as bar, blocking.Coordinator("127.0.0.1:0") as coordinator:
-        job = Job(coordinator.url, folder, gpus)
+    with running(console, model, folder, f"{REPLICAS} replicas at TP {tp}, with AdamW", steps) as (
+        job,
+        screen,
+    ):
 
         def start(seat: tuple[int, int], *, doomed: bool) -> Child:
             return supervisor.start(_name(seat), train, job, script, *seat, doomed)
-
-        def note(what: str) -> None:
-            console.print(f"     {what}", style="yellow")
 
         seats = [(replica, rank) for replica in range(REPLICAS) for rank in range(tp)]
         ranks = {seat: start(seat, doomed=seat == victim) for seat in seats}
         console.print(_ROW.format("step", "TP", "samples", "loss", "time", "goodput"), style="bold")
         for step in range(1, steps + 1):
             if step == script.kill_at:
-                ranks[victim].recv(timeout=PATIENCE)
+                ranks[victim].recv()
                 killed = time.monotonic()
                 ranks[victim].kill()
-                note(f"SIGKILL to {_name(victim)}, in the backward pass of step {step}")
+                screen.note(f"SIGKILL to {_name(victim)}, in the backward pass of step {step}")
             if step + 1 == script.whole_at:
                 ranks[victim] = start(victim, doomed=False)
-                note(f"a new {_name(victim)} starts, and joins after step {step}")
-            history.append(last := ranks[0, 0].recv(Stepped, timeout=PATIENCE))
+                screen.note(f"a new {_name(victim)} starts, and joins after step {step}")
+            history.append(last := ranks[0, 0].recv(Stepped))
             console.print(_row(step, last))
             if not math.isfinite(last.loss):
                 raise DemoError(f"the loss of step {step} is {last.loss}: check the model's weights")
             if step == script.kill_at:
-                note(f"step {step} was run again, and ended {last.ended - killed:.2f} s after the kill")
-            bar.doing(f"step {step + 1}" if step < steps else "comparing the replicas", step)
-        held = [child.recv(tuple[int, Digests], timeout=PATIENCE) for child in ranks.values()]
+                screen.note(
+                    f"step {step} was run again, and ended {last.ended - killed:.2f} s after the kill"
+                )
+            screen.doing(f"step {step + 1}" if step < steps else "comparing the replicas", step)
+        held = gather(list(ranks.values()), tuple[int, Digests])
 
     console.print(f"\n{curve(history, (tp,) * REPLICAS)}\n\n{goodput(history[-1].goodput)}\n")
     if history[-1].degrees != (tp,) * REPLICAS:
@@ -92,11 +91,11 @@ def _row(step: int, report: Stepped) -> str:
     )
 
 
-def _check_room(layout: models.Layout, gpus: int) -> None:
+def _check_room(layout: models.Layout) -> None:
     """Refusing beats waking the kernel's out-of-memory killer."""
     elements = sum(math.prod(part.shape) for name, part in layout.items() if name not in layout.tied)
     needed = REPLICAS * _COPIES * elements * torch.float32.itemsize
-    if not gpus and needed > (available := psutil.virtual_memory().available):
+    if needed > (available := psutil.virtual_memory().available):
         raise DemoError(
             f"training {REPLICAS} replicas of this model takes at least {decimal(needed)} of memory, and "
             f"{decimal(available)} is available: choose a smaller --model"

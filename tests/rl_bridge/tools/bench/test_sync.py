@@ -14,10 +14,11 @@ import torch
 from typer.testing import CliRunner
 
 from resilience._layout.boxes import whole
+from rl_bridge._tools.bench.harness import WARM_UP, Bench
 from rl_bridge._tools.bench.memory import Footprint, charges, footprint
 from rl_bridge._tools.bench.report import Row
 from rl_bridge._tools.bench.sync import peers, workload
-from rl_bridge._tools.bench.sync.measure import WARM_UP, measure
+from rl_bridge._tools.bench.sync.measure import measure
 from rl_bridge._tools.cli import app
 from rl_bridge._tools.procs import ChildError, Supervisor
 from tests import ROOT
@@ -54,8 +55,8 @@ def test_a_models_workload_has_its_values_and_tied_weights_once(checkpoint):
 @pytest.mark.parametrize(
     ("method", "options"),
     [
-        (peers.gather_and_broadcast, {"bucket_bytes": "0"}),
-        (peers.gather_and_broadcast, {"bucket_bytes": "4000"}),
+        (peers.gather_and_broadcast, {"bucket_bytes": 0}),
+        (peers.gather_and_broadcast, {"bucket_bytes": 4000}),
         (peers.files, {}),
     ],
     ids=["per tensor", "in buckets", "files"],
@@ -63,7 +64,7 @@ def test_a_models_workload_has_its_values_and_tied_weights_once(checkpoint):
 def test_peers_deliver_uneven_and_empty_shards(supervisor, checkpoint, tmp_path, method, options):
     load = workload.of_model(checkpoint[0], 3, 2)
     load.entries += workload.synthetic(16, 2, 3, 2).entries
-    run = measure(supervisor, load, method, rounds=2, within=str(tmp_path), **options)
+    run = measure(Bench(supervisor, 2), load, method, within=str(tmp_path), **options)
     assert (len(run.warm_up), len(run.rounds)) == (WARM_UP, 2)
     assert not list(tmp_path.iterdir())
 
@@ -84,7 +85,7 @@ def one_stale_value(rank):
 
 def test_one_stale_value_fails_the_run(supervisor):
     with pytest.raises(ChildError, match=r"generator 1 failed.*layers\.3\.weight.* differs"):
-        measure(supervisor, workload.synthetic(4096, 4, 2, 2), one_stale_value, rounds=1)
+        measure(Bench(supervisor), workload.synthetic(4096, 4, 2, 2), one_stale_value)
 
 
 def spin():
@@ -111,7 +112,7 @@ def slow_and_greedy(rank):
 
 
 def test_time_and_memory_are_charged_to_the_right_rank(supervisor):
-    run = measure(supervisor, workload.synthetic(4096, 4, 2, 2), slow_and_greedy, rounds=1, costs=True)
+    run = measure(Bench(supervisor), workload.synthetic(4096, 4, 2, 2), slow_and_greedy, costs=True)
     assert run.seconds > run.blocked[3] >= 0.1
     assert [round(extra / (64 * MIB)) for extra in run.extra_bytes] == [0, 1, 0, 0]
     assert len(run.local_copy) == 4

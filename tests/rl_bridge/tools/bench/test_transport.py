@@ -6,9 +6,10 @@ import json
 import pytest
 from typer.testing import CliRunner
 
+from rl_bridge._tools.bench.harness import Bench
 from rl_bridge._tools.bench.transport import ours, suite
 from rl_bridge._tools.bench.transport.end import Absent, Load
-from rl_bridge._tools.bench.transport.measure import Point, Series, measure
+from rl_bridge._tools.bench.transport.measure import Entry, Point, Series, measure
 from rl_bridge._tools.cli import app
 from rl_bridge._tools.procs import ChildError, Supervisor
 
@@ -62,11 +63,10 @@ async def missing(end):
 
 def test_stale_bytes_are_an_error_and_an_absent_peer_is_a_reason():
     with Supervisor(preload=[__name__]) as supervisor:
-        arguments = {"backend": "shm"}, [Load(2, 1 << 20)]
-        options = {"rounds": 1, "device": "cpu", "idle": False}
+        bench, loads = Bench(supervisor), [Load(2, 1 << 20)]
         with pytest.raises(ChildError, match="wrong bytes"):
-            measure(supervisor, "stale", stale, *arguments, **options)
-        assert measure(supervisor, "missing", missing, *arguments, **options).absent == "it is not installed"
+            measure(bench, Entry("stale", stale, {"backend": "shm"}), loads)
+        assert measure(bench, Entry("missing", missing), loads).absent == "it is not installed"
 
 
 def test_targets_are_ratios_at_the_worst_size():
