@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Concatenate, ParamSpec
 
 from resilience import RunFinished
-from transport._channel import Blocking
+from transport._runtime import run_blocking
 
 from . import _job, _publisher, _subscriber
 from ._job import Change, InboxStatistics, Item, Member, OutboxStatistics
@@ -185,7 +185,7 @@ class Inbox(BlockingObject[_job.Inbox]):
     __init__ = _init
 
     def get(self, min_version: int | None = None, *, timeout: float | None = None) -> Item:
-        return Blocking.run(self._inner.get(min_version, timeout=timeout))
+        return run_blocking(self._inner.get(min_version, timeout=timeout))
 
     def statistics(self) -> InboxStatistics:
         return self._inner.statistics()
@@ -206,10 +206,10 @@ class Outbox(BlockingObject[_job.Outbox]):
         meta: Any = None,
         timeout: float | None = None,
     ) -> None:
-        Blocking.run(self._inner.put(tensors, version=version, meta=meta, timeout=timeout))
+        run_blocking(self._inner.put(tensors, version=version, meta=meta, timeout=timeout))
 
     def flush(self, *, timeout: float | None = None) -> None:
-        Blocking.run(self._inner.flush(timeout=timeout))
+        run_blocking(self._inner.flush(timeout=timeout))
 
     def statistics(self) -> OutboxStatistics:
         return self._inner.statistics()

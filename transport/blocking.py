@@ -1,64 +1,19 @@
 """The same channels for code without an event loop: `with` in place of `async with`, and plain calls."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar
-
-import torch
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ParamSpec, Self, TypeVar
 
 from . import _channel
-from ._channel import MAX_MESSAGE_BYTES, Blocking, ChannelStatistics, Message
-from ._link import LEASE, Settings
-from ._runtime import EndOfStream
+from ._channel import ChannelStatistics, Message
+from ._runtime import EndOfStream, run_blocking
 
 __all__ = ["Listener", "Receiver", "Sender", "connect", "listen"]
 
-_T = TypeVar("_T")
-
-
-@contextlib.contextmanager
-def listen(
-    address: str = "127.0.0.1:0",
-    *,
-    backend: str | Sequence[str] = "auto",
-    token: str | bytes | None = None,
-    lease: float = LEASE,
-    max_message_bytes: int = MAX_MESSAGE_BYTES,
-    device: torch.device | str | None = None,
-) -> Iterator["Listener"]:
-    """See `transport.listen`."""
-    settings = Settings.checked(backend, token, lease, device)
-    opening = _channel.listening(address, settings, max_message_bytes, device is not None, Blocking())
-    with _entered(opening) as listener:
-        yield Listener(listener)
-
-
-@contextlib.contextmanager
-def connect(
-    address: str,
-    *,
-    backend: str | Sequence[str] = "auto",
-    token: str | bytes | None = None,
-    lease: float = LEASE,
-    linger: float = 30.0,
-    timeout: float | None = None,
-    device: torch.device | str | None = None,
-) -> Iterator["Sender"]:
-    """See `transport.connect`."""
-    settings = Settings.checked(backend, token, lease, device)
-    with _entered(_channel.connected(address, settings, linger, timeout, Blocking())) as sender:
-        yield Sender(sender)
-
-
-@contextlib.contextmanager
-def _entered(block: contextlib.AbstractAsyncContextManager[_T]) -> Iterator[_T]:
-    value = Blocking.run(block.__aenter__())
-    try:
-        yield value
-    except BaseException as error:
-        Blocking.run(block.__aexit__(type(error), error, error.__traceback__))
-        raise
-    Blocking.run(block.__aexit__(None, None, None))
+_P = ParamSpec("_P")
+_Inner = TypeVar("_Inner")
+_Outer = TypeVar("_Outer")
 
 
 class Listener:
@@ -72,7 +27,7 @@ class Listener:
         return self._inner.address
 
     def accept(self, *, timeout: float | None = None) -> "Receiver":
-        return Receiver(Blocking.run(self._inner.accept(timeout=timeout)))
+        return Receiver(run_blocking(self._inner.accept(timeout=timeout)))
 
 
 class Sender:
@@ -89,10 +44,10 @@ class Sender:
         return self._inner.statistics()
 
     def send(self, tensors: Mapping[str, Any], meta: Any = None, *, timeout: float | None = None) -> None:
-        Blocking.run(self._inner.send(tensors, meta, timeout=timeout))
+        run_blocking(self._inner.send(tensors, meta, timeout=timeout))
 
     def flush(self, *, timeout: float | None = None) -> None:
-        Blocking.run(self._inner.flush(timeout=timeout))
+        run_blocking(self._inner.flush(timeout=timeout))
 
 
 class Receiver:
@@ -109,10 +64,10 @@ class Receiver:
         return self._inner.statistics()
 
     def recv(self, into: Mapping[str, Any] | None = None, *, timeout: float | None = None) -> Message:
-        return Blocking.run(self._inner.recv(into, timeout=timeout))
+        return run_blocking(self._inner.recv(into, timeout=timeout))
 
     def close(self) -> None:
-        Blocking.run(self._inner.aclose())
+        run_blocking(self._inner.aclose())
 
     def __enter__(self) -> Self:
         return self
@@ -128,3 +83,24 @@ class Receiver:
             return self.recv()
         except EndOfStream:
             raise StopIteration from None
+
+
+def _for_plain_with(
+    opener: Callable[_P, contextlib.AbstractAsyncContextManager[_Inner]], wrap: Callable[[_Inner], _Outer]
+) -> Callable[_P, contextlib.AbstractContextManager[_Outer]]:
+    @contextlib.contextmanager
+    @functools.wraps(opener)
+    def opened(*args: _P.args, **kwargs: _P.kwargs) -> Iterator[_Outer]:
+        stack = contextlib.AsyncExitStack()  # Ctrl-C may be raised just after the block has been entered
+        try:
+            yield wrap(run_blocking(stack.enter_async_context(opener(*args, **kwargs))))
+        except BaseException as error:
+            run_blocking(stack.__aexit__(type(error), error, error.__traceback__))
+            raise
+        run_blocking(stack.aclose())
+
+    return opened
+
+
+listen = _for_plain_with(_channel.listen, Listener)
+connect = _for_plain_with(_channel.connect, Sender)

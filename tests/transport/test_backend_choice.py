@@ -52,6 +52,12 @@ class Lost(Pigeon):
         setup.aborted.wait()
         raise PeerLost("its connection closed")
 
+class Lopsided(Pigeon):
+    def open(self, setup):
+        if not setup.sending:
+            raise BackendUnavailable("the loft is shut")
+        super().open(setup)
+
 class Buggy(Pigeon):
     def recv(self, payload):
         raise KeyError("oops")
@@ -65,7 +71,7 @@ def plugin(tmp_path, monkeypatch):
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: pigeon-post\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(
         "[rl_bridge.backends]\npigeon = pigeon_post:Pigeon\nbuggy = pigeon_post:Buggy\nbroken = not_there:X\n"
-        "lost = pigeon_post:Lost\n"
+        "lost = pigeon_post:Lost\nlopsided = pigeon_post:Lopsided\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
 
@@ -78,6 +84,7 @@ def plugin(tmp_path, monkeypatch):
         ("auto", ["tcp", "shm"], "tcp"),
         (["tcp", "shm"], ["shm", "tcp"], "shm"),
         ("auto", ["broken", "pigeon"], "pigeon"),
+        ("auto", ["lopsided", "pigeon"], "pigeon"),  # one end has asked for a stream before it fails
     ],
 )
 async def test_choice(plugin, listening, connecting, chosen):

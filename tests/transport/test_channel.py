@@ -33,16 +33,16 @@ async def _send_numbered(sender, count, size):
 async def test_no_message_is_lost_to_cancelled_calls(size):
     rng, got, abandoned = random.Random(0), [], []
     async with channel() as (sender, receiver), anyio.create_task_group() as group:
-        group.start_soon(_send_numbered, sender, 40, size)
         while len(got) < 40:
             target = full(size, 255)
             with anyio.move_on_after(rng.random() * 0.002) as scope:
                 got.append((await receiver.recv(into={"w": target})).meta)
                 assert torch.equal(target, full(size, got[-1]))
             if scope.cancelled_caught:
+                if not abandoned:  # only now, or a quick sender might never let a call wait
+                    group.start_soon(_send_numbered, sender, 40, size)
                 abandoned = [*abandoned[-9:], target.fill_(254)]
     assert got == list(range(40))
-    assert abandoned
     assert all(torch.equal(target, full(size, 254)) for target in abandoned)
 
 

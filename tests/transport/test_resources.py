@@ -96,11 +96,11 @@ def test_a_tensor_past_two_gibibytes_moves_through_bounded_buffers(spawn):
 
 def _fork_and_use(parent):
     async def main():
-        async with channel() as (sender, receiver):
+        async with channel() as (sender, receiver), transport.listen() as listener:
             if not (pid := os.fork()):
                 code = 1
                 try:
-                    thread = threading.Thread(target=anyio.run, args=(in_child, sender, ok := []))
+                    thread = threading.Thread(target=anyio.run, args=(in_child, sender, listener, ok := []))
                     thread.start()
                     thread.join(30)
                     code = 0 if ok else 1
@@ -110,9 +110,11 @@ def _fork_and_use(parent):
             await sender.send({}, meta="still open")
             assert (await receiver.recv()).meta == "still open"
 
-    async def in_child(sender, ok):
+    async def in_child(sender, inherited, ok):
         with pytest.raises(RuntimeError, match="forked"):
             await sender.send({})
+        with pytest.raises(RuntimeError, match="forked"):
+            await inherited.accept(timeout=0)
         async with transport.listen() as listener:
             await still_serves(listener)
         ok.append(True)

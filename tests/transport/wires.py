@@ -8,7 +8,7 @@ import pytest
 
 import transport
 from tests.transport.local import MIB, full
-from transport._channel import lane, protocol
+from transport._channel import protocol
 from transport._link import Link, Service, Settings, sockets, wire
 from transport._runtime import IoThread
 
@@ -89,7 +89,7 @@ async def raw_sender(address):
     """Opens a channel, and yields a function that writes any bytes to its lane, and one for its control connection."""
     settings, engine = Settings.checked("tcp", lease=120), IoThread.acquire()
     link = await engine.call(lambda: Link.dial(address, Service.CHANNEL, settings, "the peer", sending=True))
-    pipe = await engine.call(lambda: lane.dial(link, address, settings))
+    pipe = link.pipe
 
     async def write(data):
         rest = memoryview(data)
@@ -101,5 +101,4 @@ async def raw_sender(address):
         yield write, lambda frame: engine.soon(link.control.post_frame, frame)
     finally:
         await engine.call(link.aclose, shield=True)
-        pipe.close()
         engine.release()

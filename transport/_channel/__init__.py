@@ -4,23 +4,19 @@
 """
 
 from .arrivals import RecvRequest
-from .callers import Awaiting, Blocking, Caller, deadline_of
+from .end import ChannelStatistics
 from .forms import Bundle, Form
-from .listener import Listener, listen, listening
+from .listener import Listener, listen
 from .protocol import MAX_DIMS, MAX_MESSAGE_BYTES
 from .receiver import Message, Receiver
 from .receiving import Receiving
-from .sender import Sender, connect, connected
+from .sender import Sender, connect
 from .sending import Sending, encode_meta
-from .statistics import ChannelStatistics
 
 __all__ = [
     "MAX_DIMS",
     "MAX_MESSAGE_BYTES",
-    "Awaiting",
-    "Blocking",
     "Bundle",
-    "Caller",
     "ChannelStatistics",
     "Form",
     "Listener",
@@ -31,9 +27,6 @@ __all__ = [
     "Sender",
     "Sending",
     "connect",
-    "connected",
-    "deadline_of",
     "encode_meta",
     "listen",
-    "listening",
 ]

@@ -76,11 +76,11 @@ class Arrival:
                 for name, dtype, shape in zip(*form.key, strict=True)
             }
 
-    def expect_on_lane(self, filled: int = 0) -> None:
+    def expect_on_lane(self) -> None:
         known = self.request.addresses if self.request and self.tensors is self.request.into else None
         addresses = known or list(map(torch.Tensor.data_ptr, self.tensors.values()))
         self.views = lane.views_of(addresses, self.form.sizes)
-        self.missing = lane.skipped(self.views, filled) if filled else self.views.copy()
+        self.missing = self.views.copy()
 
     def copy_to(self, into: Tensors, dense: bool = False) -> Tensors:
         """The message's tensors, with those of `into` in place of its own."""
@@ -98,4 +98,6 @@ class Arrival:
             own = {name: empty(t.shape, t.dtype, device) for name, t in self.request.into.items()}
             self.tensors, self.request = self.copy_to(own), None
             if self.missing:
-                self.expect_on_lane(self.form.nbytes - sum(map(len, self.missing)))
+                filled = self.form.nbytes - sum(map(len, self.missing))
+                self.expect_on_lane()
+                lane.skip(self.missing, filled)

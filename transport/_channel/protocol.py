@@ -17,12 +17,6 @@ _Count = Annotated[int, msgspec.Meta(ge=0)]
 Spec = tuple[str, str, Annotated[tuple[_Count, ...], msgspec.Meta(max_length=MAX_DIMS)]]  # name, dtype, shape
 
 
-class LaneTicket(msgspec.Struct):
-    """Admits the TCP connection that is the lane, where the backend has no pipe of its own."""
-
-    ticket: bytes
-
-
 class Terms(msgspec.Struct):
     """The receiver's limits, and the first credit."""
 
@@ -60,7 +54,6 @@ class Ack(msgspec.Struct, tag=True):
     settled: int  # how many the receiver's owner has said that it is done with
 
 
-tickets = msgspec.msgpack.Decoder(LaneTicket)
 terms = msgspec.msgpack.Decoder(Terms)
 begins = msgspec.msgpack.Decoder(Begin)
 specs: msgspec.msgpack.Decoder[list[Spec]] = msgspec.msgpack.Decoder(

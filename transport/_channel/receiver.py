@@ -7,11 +7,10 @@ from typing import Any, Self
 import torch
 
 from .._link import check_timeout
-from .._runtime import Closed, EndOfStream, IoThread, recording
+from .._runtime import Closed, EndOfStream, recording
 from .arrivals import RecvRequest
-from .callers import Caller
+from .end import ChannelStatistics
 from .receiving import Receiving
-from .statistics import ChannelStatistics, statistics
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,9 +24,8 @@ class Message:
 class Receiver:
     """Made by `Listener.accept`. Iterating yields messages until the sender closes cleanly."""
 
-    def __init__(self, io: IoThread, end: Receiving, caller: Caller) -> None:
-        self._io: IoThread | None = io
-        self._end, self._caller = end, caller
+    def __init__(self, end: Receiving) -> None:
+        self._end, self._closed = end, False
 
     @property
     def backend(self) -> str:
@@ -36,30 +34,26 @@ class Receiver:
 
     def statistics(self) -> ChannelStatistics:
         """Also after the channel has closed."""
-        end = self._end
-        return statistics(end.link, end.recorder, "receive", end.pending)
+        return self._end.statistics()
 
     async def recv(self, into: Mapping[str, Any] | None = None, *, timeout: float | None = None) -> Message:
         """The next message. Tensors named in `into` are filled in place, and the others are made.
 
         If `into` does not fit the message, a ValueError is raised and the message stays next in line.
         """
-        if self._io is None:
+        if self._closed:
             raise Closed("this receiver is closed")
-        self._io.check_process()
         if into is not None and type(into) is not dict and not isinstance(into, Mapping):
             raise TypeError(f"into must be a mapping from name to tensor, not {type(into).__name__}")
         check_timeout(timeout)
-        arrival = await self._end.recv(RecvRequest(into), timeout, self._caller)
+        arrival = await self._end.recv(RecvRequest(into), timeout)
         return Message(arrival.tensors, arrival.meta)
 
     async def aclose(self) -> None:
-        if io := self._io:
-            self._io = None
-            try:
-                await self._caller.call(io, lambda: close(self._end), shield=True)
-            finally:
-                io.release()
+        if not self._closed:
+            self._closed = True
+            with self._end.io as io:  # which `accept` has acquired
+                await io.call(lambda: close(self._end), shield=True)
 
     async def __aenter__(self) -> Self:
         return self

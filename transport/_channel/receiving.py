@@ -1,12 +1,10 @@
-"""The state of a channel's receiving end, which the caller's thread and the I/O thread share under a lock.
+"""A channel's receiving end.
 
 `recv` reads the lane on the caller's thread. The I/O thread takes the same steps when the sender asks for them
 and the caller is away, and it runs the transfers that come on the backend.
 """
 
 import copy
-import math
-import threading
 import time
 from collections import deque
 from typing import Any
@@ -15,27 +13,26 @@ import anyio
 import anyio.lowlevel
 import torch
 
-from .._link import Link, Server, Settings
+from .._link import Link
 from .._runtime import (
     Closed,
     EndOfStream,
     PeerLost,
     ProtocolError,
     Ready,
-    Signal,
-    Tasks,
     TransportError,
-    current,
+    check_cancelled,
+    deadline_of,
     in_thread,
     msgpack,
+    share_loop,
 )
 from .._runtime.recorder import DONE, BaseRecorder, Event
-from ..backends import Payload, Pipe
+from ..backends import Payload
 from . import lane, protocol
 from .arrivals import Arrival, RecvRequest, Tensors
-from .callers import Caller, Doorbell, Turn, wait_for_pipe
-from .forms import Forms
-from .statistics import lane_error, note_loss
+from .end import ChannelStatistics, End
+from .wakeups import Turn
 
 _SMALL_COPY = 512 << 10  # waking a worker takes longer than copying this
 # A caller that has just been here will be back, and can then take a message without a second copy. So the
@@ -43,83 +40,55 @@ _SMALL_COPY = 512 << 10  # waking a worker takes longer than copying this
 _MOMENT, _LONGEST_DELAY = 0.005, 0.05
 
 
-class Receiving:
-    """Made, and closed, on the I/O thread."""
+class Receiving(End):
+    """Reads messages into memory, within the credit that it grants, and hands them to `recv` in order."""
 
-    def __init__(
-        self,
-        link: Link,
-        pipe: Pipe,
-        settings: Settings,
-        max_bytes: int,
-        device: torch.device,
-        recorder: BaseRecorder[Any],
-    ) -> None:
-        self.link, self.peer, self.recorder = link, link.control.peer, recorder
-        self._attendance, self._io = settings.attendance, current()
+    def __init__(self, link: Link, recorder: BaseRecorder[Any], max_bytes: int, device: torch.device) -> None:
+        super().__init__(link, recorder)
         self._max_bytes, self._device = max_bytes, device
-        self._inline_bytes = lane.inline_bytes(link, settings) if device.type == "cpu" else 0
-        self._lock = threading.Lock()
-        self._lane, self._bell, self._forms = lane.LaneReader(pipe), Doorbell(pipe), Forms()
+        self._inline_bytes = lane.inline_bytes(link) if device.type == "cpu" else 0
+        self._lane = lane.LaneReader(self._pipe)
         self._window = protocol.Window()
         self._arrivals: deque[Arrival] = deque()
         self._incoming: Arrival | None = None
         self._request: RecvRequest | None = None
         self._settled = self._last_cost = 0
         self._attended = self._asked = 0.0  # when the caller was last here, and when the sender last asked
-        self._closed = False
-        self._broken = False  # nothing more can be read from the lane
-        self._ending: TransportError | None = None  # the control connection's last word
-        self._error: TransportError | None = None  # the same, once the lane has been emptied
+        # The control connection's last word, which becomes `error` once the lane has been emptied.
+        self._ending: TransportError | None = None
         self._turn = Turn()
-        self._changed = Signal()
-        self._tasks = Tasks()
         link.control.post(protocol.Terms(max_bytes, self._inline_bytes, self._window.limit))
         self._tasks.start(self._listen)
         self._tasks.start(self._work)
 
     @classmethod
     async def open(
-        cls,
-        link: Link,
-        server: Server,
-        settings: Settings,
-        max_bytes: int,
-        device: torch.device | None,
-        recorder: BaseRecorder[Any],
+        cls, link: Link, recorder: BaseRecorder[Any], max_bytes: int, device: torch.device | None
     ) -> "Receiving":
-        """Takes over a link that `server` has accepted, also if this fails."""
-        pipe = None
+        """Takes over the link, also if this fails."""
         try:
-            pipe = await lane.accept(link, server)
-            end = cls(link, pipe, settings, max_bytes, device or link.backend.device, recorder)
+            return cls(link, recorder, max_bytes, device or link.backend.device)
         except BaseException:
-            if pipe:
-                pipe.close()
             await link.aclose()
             raise
-        server.disown(link.control)
-        return end
 
-    @property
-    def pending(self) -> int:
-        return len(self._arrivals)
+    def statistics(self) -> ChannelStatistics:
+        return self._statistics("receive", len(self._arrivals))
 
-    async def recv(self, request: RecvRequest, timeout: float | None, caller: Caller) -> Arrival:
-        self._io.check_process()
-        await caller.start()
-        started = time.monotonic()
-        deadline = math.inf if timeout is None else started + timeout
-        if (turn := self._turn.request()) and not await self._turn.wait(turn, deadline, caller):
+    async def recv(self, request: RecvRequest, timeout: float | None) -> Arrival:
+        self.io.check_process()
+        await check_cancelled()
+        deadline = deadline_of(timeout)
+        if (turn := self._turn.request()) and not await self._turn.wait(turn, deadline):
             raise self._late(timeout)
         try:
-            await caller.share(self._last_cost)
+            await share_loop(self._last_cost)
             if request.ready:  # first: after a grant, a long queue of kernels would look like a stall
-                self._io.soon(self._start_when_ready, request, request.ready)
-            if (arrival := await self._next(request, deadline, caller)) is None:
+                self.io.soon(self._start_when_ready, request, request.ready)
+            if (arrival := await self._next(request, deadline)) is None:
                 raise self._late(timeout)
             if request.into and arrival.request is not request:
-                arrival.tensors = await self._copy(arrival, request, caller)
+                arrival.tensors = await self._copy(arrival, request)
             with self._lock:
                 if self._arrivals:  # or it has been closed meanwhile
                     self._arrivals.popleft()
@@ -135,7 +104,7 @@ class Receiving:
                 self._grant()  # it may have read what the sender waits to hear of
             self.recorder.end(self._record(request), error, DONE if isinstance(error, EndOfStream) else None)
             if request.used and not self._closed:
-                await caller.call(self._io, lambda: self._let_go(request), shield=True)
+                await self.io.call(lambda: self._let_go(request), shield=True)
             raise
         finally:
             self._turn.release()
@@ -148,39 +117,32 @@ class Receiving:
     def _late(self, timeout: float | None) -> TimeoutError:
         return TimeoutError(f"no message from {self.peer} (timeout={timeout:g} s)")
 
-    async def _next(self, request: RecvRequest, deadline: float, caller: Caller) -> Arrival | None:
+    async def _next(self, request: RecvRequest, deadline: float) -> Arrival | None:
         while True:
             with self._lock:
                 self._request = request
                 moved = not (self._arrivals or request.ready) and self._step()
                 if self._arrivals and not request.ready:
                     return self._arrivals[0]
-                if self._error and not self._arrivals:
-                    raise copy.copy(self._error)
+                if self.error and not self._arrivals:
+                    raise copy.copy(self.error)
                 self._attended = now = time.monotonic()
                 if moved:
                     continue
                 if now >= deadline:
                     return None
                 self._grant()
-                fd = self._bell.news_or_pipe if self._on_lane and not request.ready else self._bell.news
-                self._bell.listen()
-            try:
                 self._record(request)
-                with self._attendance:
-                    await caller.readable(fd, deadline)
-            finally:
-                with self._lock:
-                    self._bell.leave()
+                fd = self._bell.listen(to_pipe=self._on_lane and not request.ready)
+            with self._attendance:
+                await self._bell.wait(fd, deadline)
 
-    async def _copy(self, arrival: Arrival, request: RecvRequest, caller: Caller) -> Tensors:
+    async def _copy(self, arrival: Arrival, request: RecvRequest) -> Tensors:
         if problem := request.mismatch(arrival.form):
             raise ValueError(f"{problem}; nothing was written, and the message is still next")
         if arrival.cost <= _SMALL_COPY and request.on_host and self._device.type == "cpu":
             return arrival.copy_to(request.into, request.dense)
-        return await caller.call(
-            self._io, lambda: in_thread(lambda: arrival.copy_to(request.into, request.dense))
-        )
+        return await self.io.call(lambda: in_thread(lambda: arrival.copy_to(request.into, request.dense)))
 
     def settle(self, count: int) -> None:
         """On the I/O thread: tell the sender how many of its messages need no longer be kept."""
@@ -204,19 +166,19 @@ class Receiving:
                     return False
                 arrival = self._begin(msgpack.from_peer(protocol.begins, body))
             if not arrival.inline:
-                self._io.soon(self._changed.notify)
+                self.io.soon(self._changed.notify)
                 return True
             if arrival.missing and not self._lane.fill(arrival.missing):
                 return False
             if not arrival.missing:
-                if self._lane.pipe.fallible and arrival.views:
+                if self._pipe.fallible and arrival.views:
                     lane.verify(arrival.views, arrival.checksum)
                 self.recorder.tally("receive", arrival.started, arrival.form.nbytes, self.peer)
                 self._arrive(arrival)
             return True
         except BaseException as error:
             self._broken = True
-            self._io.soon(self._give_up, lane_error(self.peer, error))
+            self.io.soon(self._give_up, self._lane_error(error))
             if not isinstance(error, Exception):
                 raise
             return False
@@ -245,7 +207,7 @@ class Receiving:
 
     def _grant(self) -> None:
         if self._window.grant(waiting=self._request is not None and not self._request.ready):
-            self._io.soon(self._acknowledge)
+            self.io.soon(self._acknowledge)
 
     # The rest runs on the I/O thread.
 
@@ -265,15 +227,11 @@ class Receiving:
         self._tasks.start(wait)
 
     def _give_up(self, error: TransportError) -> None:
-        async def later() -> None:
-            await anyio.sleep(self.link.control.lease)  # the lane's end may have overtaken a `Bye`
-            self.link.control.fail(error)
-
         if not isinstance(error, PeerLost):
             self._ending = error
             self.link.control.fail(error)
         elif not self._ending:
-            self._tasks.start(later)
+            self._fail_after(self.link.control.lease, error)  # the lane's end may have overtaken a `Bye`
         self._changed.notify()
 
     async def _let_go(self, request: RecvRequest) -> None:
@@ -327,7 +285,7 @@ class Receiving:
                 self._ending = PeerLost(f"lost {self.peer}: a data stream moved nothing for twice the lease")
                 self.link.control.fail(self._ending)
             else:
-                await wait_for_pipe(self._lane.pipe, _MOMENT)
+                await self._wait_for_pipe(_MOMENT)
 
     def _work_a_step(self) -> bool:
         with self._lock:
@@ -363,25 +321,27 @@ class Receiving:
         self._bell.ring()
 
     def _end(self, error: TransportError) -> None:
-        if not (self._error or isinstance(error, EndOfStream)):
-            note_loss(self.recorder, self.peer, error)
+        if not (self.error or isinstance(error, EndOfStream)):
+            self._note_loss(error)
         with self._lock:
-            self._error, self._broken, self._incoming = error, True, None
+            self.error, self._broken, self._incoming = error, True, None
             self._bell.ring()
         self._changed.notify()
 
     async def aclose(self, *, clean: bool = True) -> None:
+        """Runs to its end, even if the caller is cancelled."""
         self._acknowledge()
         if clean:
             self.link.control.post(protocol.Bye())
         self._ending = closed = Closed("this receiver is closed")
         with self._lock:
             self._broken = True
-        await self.link.aclose()
+        with anyio.CancelScope(shield=True):
+            await self.link.control.aclose()
         await self._tasks.stop()
         self._end(closed)
         with self._lock:
             self._closed = True
             self._arrivals.clear()
             self._bell.close()
-            self._lane.pipe.close()
+        await self.link.aclose()

@@ -1,6 +1,7 @@
 """The sending end of a channel."""
 
 import contextlib
+import functools
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
@@ -10,9 +11,8 @@ import torch
 
 from .._link import LEASE, Link, Service, Settings, check_seconds, check_timeout, parse
 from .._runtime import IoThread, NobodyListens, PeerLost, recording, within
-from .callers import Awaiting, Caller
+from .end import ChannelStatistics, new_recorder
 from .sending import Sending, encode_meta
-from .statistics import ChannelStatistics, new_recorder, statistics
 
 
 @contextlib.asynccontextmanager
@@ -31,42 +31,53 @@ async def connect(
     Leaving the block cleanly flushes, for up to `linger` seconds.
     """
     settings = Settings.checked(backend, token, lease, device)
-    async with connected(address, settings, linger, timeout, Awaiting()) as sender:
-        yield sender
-
-
-@contextlib.asynccontextmanager
-async def connected(
-    address: str, settings: Settings, linger: float, timeout: float | None, caller: Caller
-) -> AsyncIterator["Sender"]:
     parse(address)
     check_seconds("linger", linger)
     check_timeout(timeout)
-    io, opening = IoThread.acquire(), _Opening(address, settings, patient=timeout is not None)
-    cause: BaseException | None = None
-    try:
+    with IoThread.acquire() as io:
         with settings.attendance:
-            end = await caller.call(io, lambda: within(timeout, opening.open, lambda: opening.waiting))
-        sender = Sender(io, end, settings, caller)
-        yield sender
-        if not io.inherited:
-            await sender.flush(timeout=linger)
-    except BaseException as error:
-        cause = error
-        raise
-    finally:
+            end = await io.call(
+                lambda: _open(address, settings, timeout), undo=lambda end: _close(end, InterruptedError())
+            )
         try:
-            await caller.call(io, lambda: opening.aclose(cause), shield=True)
-        finally:
-            cause = None  # its traceback leads back here
-            io.release()
+            yield (sender := Sender(end))
+            if not io.inherited:
+                await sender.flush(timeout=linger)
+        except BaseException as error:
+            await io.call(functools.partial(_close, end, error), shield=True)
+            raise
+        await io.call(lambda: _close(end, None), shield=True)
+
+
+async def _open(address: str, settings: Settings, timeout: float | None) -> Sending:
+    peer = f"the receiver at {address}"
+    obstacle, give_up = f"cannot reach {peer}", time.monotonic() + settings.lease
+    with anyio.move_on_after(timeout):
+        while True:
+            try:
+                link = await Link.dial(address, Service.CHANNEL, settings, peer, sending=True)
+                break
+            except NobodyListens as error:
+                if timeout is None and time.monotonic() > give_up:
+                    raise PeerLost(*error.args) from None
+                obstacle = str(error)
+                await anyio.sleep(0.05)
+        end = await Sending.open(link, new_recorder("sender", settings.token))
+        recording.start(end.recorder)
+        return end
+    raise TimeoutError(f"{obstacle} (timeout={timeout:g} s)")
+
+
+async def _close(end: Sending, cause: BaseException | None) -> None:
+    await end.aclose(clean=cause is None)
+    await recording.stop(end.recorder, cause)
 
 
 class Sender:
     """Made by `connect`."""
 
-    def __init__(self, io: IoThread, end: Sending, settings: Settings, caller: Caller) -> None:
-        self._io, self._end, self._settings, self._caller = io, end, settings, caller
+    def __init__(self, end: Sending) -> None:
+        self._end = end
 
     @property
     def backend(self) -> str:
@@ -75,72 +86,23 @@ class Sender:
 
     def statistics(self) -> ChannelStatistics:
         """Also after the channel has closed."""
-        end = self._end
-        return statistics(end.link, end.recorder, "send", end.sent - end.acknowledged)
+        return self._end.statistics()
 
     async def send(
         self, tensors: Mapping[str, Any], meta: Any = None, *, timeout: float | None = None
     ) -> None:
         """Send tensors, and `meta` as MessagePack. Returns when the tensors may be changed again."""
-        end, caller = self._end, self._caller
-        self._io.check_process()
+        end = self._end
         end.check_open()
         check_timeout(timeout)
         if type(tensors) is not dict and not isinstance(tensors, Mapping):
             raise TypeError(f"send takes a mapping from name to tensor, not {type(tensors).__name__}")
-        message = end.prepare(tensors, encode_meta(meta))
-        await caller.start()
-        started = time.monotonic()
-        if end.start(message):
-            end.recorder.tally("send", started, message.form.nbytes, end.peer)
-        else:
-            with end.recorder.operation(
-                "send", peer=end.peer, backend=self.backend, tensors=len(tensors)
-            ) as event:
-                await end.finish(message, timeout, caller)
-                event.bytes = message.form.nbytes
-        await caller.share(message.cost)  # last, or the message of a later call could overtake this one
+        await end.send(end.prepare(tensors, encode_meta(meta)), timeout)
 
     async def flush(self, *, timeout: float | None = None) -> None:
         """Return when every message sent so far is in the receiving process."""
         end = self._end
         end.check_open()
         check_timeout(timeout)
-        with end.recorder.operation("flush", peer=end.peer), self._settings.attendance:
-            await self._caller.call(
-                self._io, lambda: within(timeout, end.flush, lambda: f"{end.peer} still lacks messages")
-            )
-
-
-class _Opening:
-    """What `connect` has made so far, on the I/O thread."""
-
-    def __init__(self, address: str, settings: Settings, *, patient: bool) -> None:
-        self._address, self._settings, self._patient = address, settings, patient
-        self._peer = f"the receiver at {address}"
-        self.waiting = f"cannot reach {self._peer}"
-        self._recorder = new_recorder("sender", settings.token)
-        self._link: Link | None = None
-        self._end: Sending | None = None
-
-    async def open(self) -> Sending:
-        address, settings = self._address, self._settings
-        give_up = time.monotonic() + settings.lease
-        while self._link is None:
-            try:
-                self._link = await Link.dial(address, Service.CHANNEL, settings, self._peer, sending=True)
-            except NobodyListens as error:
-                if not self._patient and time.monotonic() > give_up:
-                    raise PeerLost(*error.args) from None
-                self.waiting = str(error)
-                await anyio.sleep(0.05)
-        self._end = await Sending.open(self._link, address, settings, self._recorder)
-        recording.start(self._recorder)
-        return self._end
-
-    async def aclose(self, cause: BaseException | None) -> None:
-        if self._end:
-            await self._end.aclose(clean=cause is None)
-        elif self._link:
-            await self._link.aclose()
-        await recording.stop(self._recorder, cause)
+        with end.recorder.operation("flush", peer=end.peer), end.link.settings.attendance:
+            await end.io.call(lambda: within(timeout, end.flush, lambda: f"{end.peer} still lacks messages"))

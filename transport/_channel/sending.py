@@ -1,4 +1,4 @@
-"""The state of a channel's sending end, which the caller's thread and the I/O thread share under a lock.
+"""A channel's sending end.
 
 A message that fits the credit and the lane is written on the caller's thread. Whatever has to wait its turn,
 or goes to the backend, is left to the I/O thread, so that it moves on while the caller's loop is blocked.
@@ -6,7 +6,6 @@ or goes to the backend, is left to the I/O thread, so that it moves on while the
 
 import copy
 import math
-import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,25 +15,25 @@ import anyio.lowlevel
 import msgspec
 import torch
 
-from .._link import Link, Settings, wire
+from .._link import Link, wire
 from .._runtime import (
     Closed,
     Lock,
     PeerLost,
     Ready,
     Signal,
-    Tasks,
     TransportError,
-    current,
+    check_cancelled,
+    deadline_of,
     in_thread,
+    share_loop,
     within,
 )
 from .._runtime.recorder import BaseRecorder
-from ..backends import Payload, Pipe
+from ..backends import Payload
 from . import lane, protocol
-from .callers import Caller, Doorbell, deadline_of, wait_for_pipe
-from .forms import Bundle, Form, Forms
-from .statistics import lane_error, note_loss
+from .end import ChannelStatistics, End
+from .forms import Bundle, Form
 
 _TICK = 0.01  # seconds without movement on the lane after which the I/O thread steps in
 _IDLE_TICKS = 10  # after so many, it stops looking until the next message
@@ -65,46 +64,40 @@ def encode_meta(meta: Any) -> bytes:
     return encoded
 
 
-class Sending:
-    """Made, and closed, on the I/O thread."""
+class Sending(End):
+    """Writes messages in the order of their calls, as far as the receiver's credit goes."""
 
-    def __init__(
-        self, link: Link, pipe: Pipe, terms: protocol.Terms, settings: Settings, recorder: BaseRecorder[Any]
-    ) -> None:
-        self.link, self.peer, self.recorder = link, link.control.peer, recorder
+    def __init__(self, link: Link, recorder: BaseRecorder[Any], terms: protocol.Terms) -> None:
+        super().__init__(link, recorder)
         self.sent = self.acknowledged = self.settled = 0
-        self.error: TransportError | None = None
         self.peer_closed = False
         self.on_news: Callable[[], None] = lambda: None  # on the I/O thread, after each `Ack` and at the end
-        self._attendance, self._io = settings.attendance, current()
         self._max_bytes, self._limit = terms.max_message_bytes, terms.limit
-        self._inline_bytes = min(terms.inline_bytes, lane.inline_bytes(link, settings))
-        self._lock = threading.Lock()
-        self._lane, self._bell, self._forms = lane.LaneWriter(pipe), Doorbell(pipe), Forms()
-        self._spent = self._asked = 0
+        self._inline_bytes = min(terms.inline_bytes, lane.inline_bytes(link))
+        self._unsent: list[lane.Bytes] = []  # what the lane has not taken yet of the last message
+        self._moved = self._spent = self._asked = 0
         self._calls = 0  # that are under way. A new one must not overtake them
-        self._closed = self._watching = self._pushing = self._broken = False
-        self._turn = Lock()
-        self._changed, self._woken = Signal(), Signal()
-        self._tasks = Tasks()
+        self._watching = self._pushing = False
+        self._turn, self._woken = Lock(), Signal()
         self._tasks.start(self._listen)
         self._tasks.start(self._watch)
 
     @classmethod
-    async def open(
-        cls, link: Link, address: str, settings: Settings, recorder: BaseRecorder[Any]
-    ) -> "Sending":
-        pipe = await lane.dial(link, address, settings)
+    async def open(cls, link: Link, recorder: BaseRecorder[Any]) -> "Sending":
+        """Takes over the link, also if this fails."""
         try:
-            return cls(link, pipe, await link.control.receive(protocol.terms), settings, recorder)
+            return cls(link, recorder, await link.control.receive(protocol.terms))
         except BaseException:
-            pipe.close()
+            await link.aclose()
             raise
 
+    def statistics(self) -> ChannelStatistics:
+        return self._statistics("send", self.sent - self.acknowledged)
+
     def check_open(self) -> None:
+        self.io.check_process()
         if self._closed:
             raise Closed("this sender is closed")
-        self._io.check_process()
 
     def prepare(self, tensors: Mapping[str, Any], meta: bytes) -> Outgoing:
         """On the thread whose CUDA streams the message must follow."""
@@ -124,26 +117,34 @@ class Sending:
                 message.tensors = list(bundle.host_copy().values())
                 addresses = [tensor.data_ptr() for tensor in message.tensors]
             message.views = lane.views_of(addresses, form.sizes) if addresses else []
-            if self._lane.pipe.fallible:
+            if self._pipe.fallible:
                 message.checksum = lane.checksum(message.views)
         return message
 
-    def start(self, message: Outgoing) -> bool:
-        """True if the whole message has left. Otherwise `finish` must follow."""
+    async def send(self, message: Outgoing, timeout: float | None) -> None:
+        """On the caller's thread. Returns when the tensors may be changed again."""
+        await check_cancelled()
+        started = time.monotonic()
         with self._lock:
-            if self._offer(message) and not (self._lane.unsent or self._broken):
-                return True
-            self._calls += 1
-            return False
+            if not (gone := self._offer(message) and not (self._unsent or self._broken)):
+                self._calls += 1
+        if gone:
+            self.recorder.tally("send", started, message.form.nbytes, self.peer)
+        else:
+            with self.recorder.operation("send", peer=self.peer, backend=self.link.name) as event:
+                event.tensors = len(message.tensors)
+                await self._finish(message, timeout)
+                event.bytes = message.form.nbytes
+        await share_loop(message.cost)  # last, or the message of a later call could overtake this one
 
-    async def finish(self, message: Outgoing, timeout: float | None, caller: Caller) -> None:
+    async def _finish(self, message: Outgoing, timeout: float | None) -> None:
         try:
             if message.number:
-                await self._write_the_rest(message, deadline_of(timeout), caller)
+                await self._write_the_rest(message, deadline_of(timeout))
             else:
                 with self._attendance:
-                    await caller.call(
-                        self._io, lambda: within(timeout, lambda: self.send_in_turn(message), self._late)
+                    await self.io.call(
+                        lambda: within(timeout, lambda: self.send_in_turn(message), self._late)
                     )
         except TimeoutError:
             if not message.number or message.views is None:
@@ -151,8 +152,10 @@ class Sending:
         finally:
             with self._lock:
                 self._calls -= 1
-                if message.number == self.sent and message.views:
-                    self._lane.detach()
+                if message.number == self.sent and message.views and self._unsent:
+                    self._unsent = [
+                        memoryview(b"".join(self._unsent))
+                    ]  # a copy, so that the tensors may change
 
     def offer(self, message: Outgoing) -> bool:
         """Send now, from any thread, or not at all. The tensors must stay as they are until it is acknowledged."""
@@ -166,7 +169,7 @@ class Sending:
         return True
 
     def _has_room(self, message: Outgoing) -> bool:
-        return not self._lane.unsent and self._spent + message.cost <= self._limit
+        return not self._unsent and self._spent + message.cost <= self._limit
 
     def _late(self) -> str:
         return f"{self.peer} has not taken the message"
@@ -179,18 +182,22 @@ class Sending:
             )
             self._spent += message.cost
             self.sent = message.number = self.sent + 1
-            self._lane.unsent = [wire.frame(begin), *(message.views or ())]
+            self._unsent = [wire.frame(begin), *(message.views or ())]
         except BaseException as error:
             self._break(error)
             raise
         self._push()
         if not self._watching:
             self._watching = True
-            self._io.soon(self._woken.notify)
+            self.io.soon(self._woken.notify)
 
     def _push(self) -> int:
+        if self._broken or not self._unsent:
+            return 0
         try:
-            return self._lane.push() if self._lane.unsent and not self._broken else 0
+            lane.skip(self._unsent, moved := self._pipe.write(self._unsent))
+            self._moved += moved
+            return moved
         except BaseException as error:
             self._break(error)
             if not isinstance(error, OSError | TransportError):
@@ -199,34 +206,25 @@ class Sending:
 
     def _break(self, error: BaseException) -> None:
         self._broken = True
-        self._io.soon(self._give_up, lane_error(self.peer, error))
+        self.io.soon(self._give_up, self._lane_error(error))
 
     def _give_up(self, error: TransportError) -> None:
-        async def soon() -> None:
-            await anyio.sleep(protocol.GRACE)  # the control connection may know a better reason
-            self.link.control.fail(error)
-
         if not self.error:
-            self._tasks.start(soon)
+            self._fail_after(protocol.GRACE, error)
 
-    async def _write_the_rest(self, message: Outgoing, deadline: float, caller: Caller) -> None:
+    async def _write_the_rest(self, message: Outgoing, deadline: float) -> None:
         """Write the rest of a message as the receiver makes room. At the deadline a copy takes its place."""
         while True:
             with self._lock:
-                if self.sent > message.number or not (self._lane.unsent or self._broken):
+                if self.sent > message.number or not (self._unsent or self._broken):
                     return
                 self._check()
                 if self._push():
                     continue
                 if time.monotonic() >= deadline:
                     return
-                fd = self._bell.news if self._broken else self._bell.news_or_pipe
-                self._bell.listen()
-            try:
-                await caller.readable(fd, deadline)
-            finally:
-                with self._lock:
-                    self._bell.leave()
+                fd = self._bell.listen(to_pipe=not self._broken)
+            await self._bell.wait(fd, deadline)
 
     async def send_in_turn(self, message: Outgoing) -> None:
         """On the I/O thread."""
@@ -241,10 +239,10 @@ class Sending:
                 self._check()
                 self._commit(message)
             if message.views is not None:
-                if self._lane.unsent:
+                if self._unsent:
                     self.urge()
-                    await self._changed.until(lambda: self.error or not self._lane.unsent)
-                if self._lane.unsent:
+                    await self._changed.until(lambda: self.error or not self._unsent)
+                if self._unsent:
                     self._check()
                 return
             self.urge()
@@ -276,17 +274,17 @@ class Sending:
         if (sent := self.sent) > max(self._asked, self.acknowledged) or cost:
             self._asked = sent
             self.link.control.post(protocol.Want(sent, cost))
-        if self._lane.unsent and not self._pushing:
+        if self._unsent and not self._pushing:
             self._pushing = True
             self._tasks.start(self._push_the_rest)
 
     async def _push_the_rest(self) -> None:
         number = self.sent
-        while self._lane.unsent and self.sent == number and not self._broken:
+        while self._unsent and self.sent == number and not self._broken:
             with self._lock:
                 moved = self._push()
                 self._bell.ring()
-            await (anyio.lowlevel.checkpoint() if moved else wait_for_pipe(self._lane.pipe, _TICK))
+            await (anyio.lowlevel.checkpoint() if moved else self._wait_for_pipe(_TICK))
         self._pushing = False
         self._changed.notify()
 
@@ -295,8 +293,8 @@ class Sending:
         while True:
             await self._woken.wait(_TICK if self._watching else math.inf)
             with self._lock:
-                idle, seen = idle + 1 if seen == self._lane.moved else 0, self._lane.moved
-                self._watching = idle < _IDLE_TICKS or bool(self._lane.unsent)
+                idle, seen = idle + 1 if seen == self._moved else 0, self._moved
+                self._watching = idle < _IDLE_TICKS or bool(self._unsent)
             if idle:
                 self.urge()
 
@@ -312,20 +310,22 @@ class Sending:
             control.fail(error)
         except TransportError as lost:
             error = lost
-            note_loss(self.recorder, self.peer, lost)
+            self._note_loss(lost)
         with self._lock:
-            self.error, self._broken = error, self._broken or bool(self._lane.unsent)
+            self.error, self._broken = error, self._broken or bool(self._unsent)
             self._bell.ring()
         self._tasks.cancel()
         self._changed.notify()
         self.on_news()
 
     async def aclose(self, *, clean: bool) -> None:
+        """Runs to its end, even if the caller is cancelled."""
         self._closed = True
         if clean:
             self.link.control.post(protocol.Bye())
-        await self.link.aclose()
-        await self._tasks.join()
+        with anyio.CancelScope(shield=True):
+            await self.link.control.aclose()
+            await self._tasks.join()
         with self._lock:
             self._bell.close()
-            self._lane.pipe.close()
+        await self.link.aclose()

@@ -8,10 +8,10 @@ from typing import TypeVar
 import anyio
 
 from .._runtime import Lock, PeerLost, TransportError, in_thread
-from ..backends import Backend
-from . import negotiation, sockets
+from ..backends import Backend, Pipe
+from . import sockets
 from .connection import Connection
-from .negotiation import Settings
+from .negotiation import Settings, negotiate
 from .server import Server
 
 T = TypeVar("T")
@@ -20,8 +20,12 @@ T = TypeVar("T")
 class Link:
     """Lives on the I/O thread. When either half fails, so does the other."""
 
-    def __init__(self, control: Connection, name: str, backend: Backend) -> None:
-        self.control, self.name, self.backend = control, name, backend
+    def __init__(
+        self, control: Connection, settings: Settings, name: str, backend: Backend, pipe: Pipe | None
+    ) -> None:
+        self.control, self.settings, self.name, self.backend = control, settings, name, backend
+        self.pipe = pipe
+        """For a channel's lane. Only a link whose dialer sends has one."""
         self._turn = Lock()
         self._closed = False
         control.on_end(backend.abort)
@@ -32,7 +36,7 @@ class Link:
     ) -> "Link":
         control = await Connection.dial(address, service, settings.token, settings.lease, peer)
         try:
-            return cls(control, *await negotiation.as_dialer(control, settings, sending, address))
+            return cls(control, settings, *await negotiate(control, settings, sending, address))
         except BaseException:
             await control.aclose()
             raise
@@ -41,7 +45,7 @@ class Link:
     async def accept(
         cls, control: Connection, server: Server, settings: Settings, *, sending: bool
     ) -> "Link":
-        return cls(control, *await negotiation.as_listener(control, settings, sending, server))
+        return cls(control, settings, *await negotiate(control, settings, sending, server))
 
     async def run(self, job: Callable[[], T], grace: float = 0.0) -> T:
         """Run a job that calls the backend. The bytes have no frames, so one cut short ends the link."""
@@ -76,4 +80,6 @@ class Link:
                 async with self._turn:
                     if not self._closed:
                         self._closed = True
+                        if self.pipe:
+                            self.pipe.close()
                         await in_thread(self.backend.close)

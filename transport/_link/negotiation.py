@@ -1,25 +1,27 @@
 """Opening a link: both ends try the same backends in the same order, and keep the first that works."""
 
+import contextlib
 import functools
 import logging
 import queue
 import socket
 import threading
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
+from typing import TypeVar
 
-import anyio
 import msgspec
 import torch
 
 from .._runtime import CPU, BackendUnavailable, PeerLost, Tasks, current, descriptors, in_thread
-from ..backends import Attendance, Backend
+from ..backends import Attendance, Backend, Pipe
 from . import fallback, registry, sockets
 from .connection import LEASE, Connection, check_lease
 from .server import Server
 from .wire import Service
 
+T = TypeVar("T")
 log = logging.getLogger("transport")
 
 
@@ -62,7 +64,6 @@ class NoBackendWorks(BackendUnavailable):
 class _Offer(msgspec.Struct):
     backends: registry.Choice
     ranked: tuple[str, ...]  # what `auto` would try from this end
-    ticket: bytes = b""
 
 
 class _Step(msgspec.Struct, tag=True):
@@ -75,47 +76,37 @@ class _Verdict(msgspec.Struct, tag=True):
 
 _offers = msgspec.msgpack.Decoder(_Offer)
 _steps: msgspec.msgpack.Decoder[_Step | _Verdict] = msgspec.msgpack.Decoder(_Step | _Verdict)
-_Streams = queue.SimpleQueue[socket.socket]
 
 
-async def as_dialer(
-    connection: Connection, settings: Settings, sending: bool, address: str
-) -> tuple[str, Backend]:
-    connection.post(ours := await _offer(connection, settings))
-    theirs = await connection.receive(_offers)
-
-    async def dial() -> socket.socket:
-        sock = await sockets.dial(address, Service.STREAM, settings.token, settings.lease, connection.peer)
-        try:
-            sock.sendall(theirs.ticket)
-            with anyio.fail_after(settings.lease):
-                await sockets.read(sock, 1)
-        except BaseException:
-            sock.close()
-            raise
-        return sock
-
-    return await _choose(connection, settings, sending, ours, theirs, dial)
-
-
-async def as_listener(
-    connection: Connection, settings: Settings, sending: bool, server: Server
-) -> tuple[str, Backend]:
-    arrived: _Streams = queue.SimpleQueue()
-    try:
-        with server.ticket(arrived.put) as ticket:
-            connection.post(ours := await _offer(connection, settings, ticket))
-            theirs = await connection.receive(_offers)
-            return await _choose(connection, settings, sending, theirs, ours, arrived)
-    finally:
-        while not arrived.empty():
-            arrived.get().close()
-
-
-async def _offer(connection: Connection, settings: Settings, ticket: bytes = b"") -> _Offer:
+async def negotiate(
+    control: Connection, settings: Settings, sending: bool, way: str | Server
+) -> tuple[str, Backend, Pipe | None]:
+    """`way` is how further connections come about: the address that was dialled, or the server that answered."""
     # On a worker, since the first call imports the plug-ins.
-    ranked = () if settings.backends else await in_thread(lambda: registry.ranked(connection.encrypted))
-    return _Offer(settings.backends, ranked, ticket)
+    ranked = () if settings.backends else await in_thread(lambda: registry.ranked(control.encrypted))
+    control.post(ours := _Offer(settings.backends, ranked))
+    theirs = await control.receive(_offers)
+    dialer, listener = (theirs, ours) if isinstance(way, Server) else (ours, theirs)
+    names, named = _candidates(dialer, listener), bool(dialer.backends or listener.backends)
+    if not names:
+        raise BackendUnavailable(
+            f"no backend in common with {control.peer}: "
+            f"one side allows {dialer.backends}, the other {listener.backends}"
+        )
+    reasons: dict[str, str] = {}
+    for name in names:
+        outcome = await _Attempt(control, settings, sending, named, way).run(name)
+        if not isinstance(outcome, str):
+            log.info("using %s with %s", name, control.peer)
+            if not named:
+                fallback.warn_if_rdma_is_unused(control, name, outcome[0], reasons)
+            return name, *outcome
+        log.info("passed over %s with %s: %s", name, control.peer, outcome)
+        reasons[name] = outcome
+    failures = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
+    error = NoBackendWorks(f"no backend works with {control.peer}. {failures}")
+    error.reasons = reasons
+    raise error
 
 
 def _candidates(dialer: _Offer, listener: _Offer) -> tuple[str, ...]:
@@ -126,104 +117,71 @@ def _candidates(dialer: _Offer, listener: _Offer) -> tuple[str, ...]:
     )
 
 
-async def _choose(
-    connection: Connection,
-    settings: Settings,
-    sending: bool,
-    dialer: _Offer,
-    listener: _Offer,
-    streams: Callable[[], Awaitable[socket.socket]] | _Streams,
-) -> tuple[str, Backend]:
-    names, named = _candidates(dialer, listener), bool(dialer.backends or listener.backends)
-    if not names:
-        raise BackendUnavailable(
-            f"no backend in common with {connection.peer}: "
-            f"one side allows {dialer.backends}, the other {listener.backends}"
-        )
-    reasons: dict[str, str] = {}
-    for name in names:
-        outcome = await _Attempt(connection, settings, sending, named, streams).run(name)
-        if isinstance(outcome, Backend):
-            log.info("using %s with %s", name, connection.peer)
-            if not named:
-                fallback.warn_if_rdma_is_unused(connection, name, outcome, reasons)
-            return name, outcome
-        log.info("passed over %s with %s: %s", name, connection.peer, outcome)
-        reasons[name] = outcome
-    failures = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
-    error = NoBackendWorks(f"no backend works with {connection.peer}. {failures}")
-    error.reasons = reasons
-    raise error
-
-
 class _Attempt:
     """The `Setup` of one backend. `run` is on the I/O thread, and what the backend calls is on its worker."""
 
     def __init__(
-        self,
-        connection: Connection,
-        settings: Settings,
-        sending: bool,
-        named: bool,
-        streams: Callable[[], Awaitable[socket.socket]] | _Streams,
+        self, control: Connection, settings: Settings, sending: bool, named: bool, way: str | Server
     ) -> None:
-        self.sending, self.named = sending, named
+        self.sending, self.named, self.local_host = sending, named, control.local_host
         self.device, self.lease, self.attendance = settings.device, settings.lease, settings.attendance
-        self.local_host = connection.local_host
         self.aborted = threading.Event()
-        self._connection, self._streams = connection, streams
-        self._io = current()
+        self._control, self._token, self._way, self._io = control, settings.token, way, current()
+        # What the peer has said, and the streams that it has opened. None means that no more will come.
         self._heard: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._arrived: queue.SimpleQueue[socket.socket | None] = queue.SimpleQueue()
+        self._ticket = b""
         self._verdict: _Verdict | None = None
-        self._backend: Backend | None = None
+        self._opened: tuple[Backend, Pipe | None] | None = None
+        self._undo = contextlib.ExitStack()
 
-    async def run(self, name: str) -> Backend | str:
-        """The opened backend, or why it cannot be used."""
+    async def run(self, name: str) -> tuple[Backend, Pipe | None] | str:
+        """The opened backend and its pipe, or why it cannot be used."""
         listening = Tasks(lambda _: self._abort())
         listening.start(self._listen)
+        # A ticket of its own, so that no later attempt is handed a stream that was meant for this one.
+        way = self._way
+        tickets = way.ticket(self._arrived.put) if isinstance(way, Server) else contextlib.nullcontext(b"")
         try:
-            failure = await in_thread(functools.partial(self._open, name), self._abort)
-            self._connection.post(_Verdict(failure))
+            with tickets as self._ticket:
+                failure = await in_thread(functools.partial(self._open, name), self._abort)
+            self._control.post(_Verdict(failure))
             await listening.join()
             if self._verdict is None:
-                self._connection.check()
+                self._control.check()
             elif self._verdict.failure:
                 failure = failure or f"on the peer, {self._verdict.failure}"
-            elif self._verdict.failure is None and failure is None and self._backend:
-                backend, self._backend = self._backend, None
-                return backend
+            elif self._verdict.failure is None and self._opened:
+                self._undo.pop_all()
+                return self._opened
             return failure or "the two ends disagree on its set-up"
         finally:
             await listening.stop()
-            if self._backend:
-                await in_thread(self._backend.close)
+            while not self._arrived.empty():
+                if sock := self._arrived.get():
+                    sock.close()
+            await in_thread(self._undo.close)
 
     def exchange(self, data: bytes = b"") -> bytes:
-        self._io.soon(self._connection.post, _Step(data))
-        if (reply := self._heard.get()) is None:
-            self._heard.put(None)
-            raise _PeerFailed
-        return reply
+        self._io.soon(self._control.post, _Step(data))
+        return _next(self._heard)
 
     def stream(self) -> socket.socket:
-        if callable(self._streams):
-            try:
-                sock = self._io.call_blocking(self._streams)
-            except (PeerLost, OSError) as error:
-                # The port answered a moment ago, so this is a fault of the network, not of the backend.
-                lost = sockets.explained(error, f"lost {self._connection.peer} while opening a link")
-                self._io.soon(self._connection.fail, lost)
-                raise
-            try:
-                self.exchange()
-            except BaseException:
-                sock.close()
-                raise
-        else:
-            self.exchange()  # the peer's connection was handed over before it said this
-            sock = self._streams.get_nowait()
+        ticket = self.exchange(self._ticket)
+        sock = _next(self._arrived) if isinstance(self._way, Server) else self._dial(self._way, ticket)
         sock.setblocking(True)
         return sock
+
+    def _dial(self, address: str, ticket: bytes) -> socket.socket:
+        peer = self._control.peer
+        try:
+            return self._io.call_blocking(
+                lambda: sockets.dial(address, Service.STREAM, self._token, self.lease, peer, ticket)
+            )
+        except PeerLost as error:
+            # The port answered a moment ago, so this is a fault of the network, not of the backend.
+            self._io.soon(self._control.fail, sockets.explained(error, f"lost {peer} while opening a link"))
+            raise
 
     def together(self, jobs: Sequence[Callable[[], None]], abort: Callable[[], None]) -> None:
         self._io.workers.together(jobs, abort)
@@ -231,8 +189,13 @@ class _Attempt:
     def _open(self, name: str) -> str | None:
         """None if this half works, and an empty reason if only the peer's half is at fault."""
         try:
-            self._backend = registry.load(name)()
-            self._backend.open(self)
+            backend, pipe = registry.load(name)(), None
+            self._undo.callback(backend.close)
+            backend.open(self)
+            if self.sending != isinstance(self._way, Server):  # the dialer sends, so this is a channel
+                pipe = backend.pipe(self)
+                self._undo.callback(pipe.close)
+            self._opened = backend, pipe
         except Exception as error:
             if isinstance(error, _PeerFailed) or (isinstance(error, PeerLost) and self.aborted.is_set()):
                 return ""
@@ -244,16 +207,27 @@ class _Attempt:
         return None
 
     async def _listen(self) -> None:
-        while isinstance(message := await self._connection.receive(_steps), _Step):
+        while isinstance(message := await self._control.receive(_steps), _Step):
             self._heard.put(message.data)
         self._verdict = message
-        self._heard.put(None)
+        self._end_waits()
         if message.failure is not None:
             self.aborted.set()
 
     def _abort(self) -> None:
         self.aborted.set()
+        self._end_waits()
+
+    def _end_waits(self) -> None:
         self._heard.put(None)
+        self._arrived.put(None)
+
+
+def _next(items: "queue.SimpleQueue[T | None]") -> T:
+    if (item := items.get()) is None:
+        items.put(None)
+        raise _PeerFailed
+    return item
 
 
 class _PeerFailed(BackendUnavailable):

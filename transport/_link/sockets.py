@@ -96,7 +96,7 @@ def close(sock: socket.socket) -> None:
 
 
 async def dial(
-    address: str, service: enum.IntEnum, token: bytes, patience: float, peer: str
+    address: str, service: enum.IntEnum, token: bytes, patience: float, peer: str, ticket: bytes = b""
 ) -> socket.socket:
     """A connected socket whose peer has proved the token, or without one is of the same user."""
     fault_point("link.dialing", service)
@@ -111,6 +111,9 @@ async def dial(
                 await converse(sock, wire.dial(service, token))
                 if not token and (uid := users.stranger(sock)) is not None:
                     raise wire.other_user(uid)
+                if service == wire.Service.STREAM:
+                    sock.sendall(ticket)
+                    await read(sock, 1)
             except BaseException:
                 sock.close()
                 raise

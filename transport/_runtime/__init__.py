@@ -13,11 +13,12 @@ from .errors import (
     TransportError,
 )
 from .faults import async_fault_point, fault_point, inject
-from .io_thread import IoThread, Undo, current, finished
+from .io_thread import IoThread, current
 from .memory import CPU, Buffer, empty, host_view, map_fd, memfd, move, offsets
 from .ranges import RangeTable
 from .tasks import Lock, Signal, Tasks, in_thread, together, unless, within
 from .tensors import DTYPE_NAMES, DTYPES, as_tensor, bits, flat_range, is_lazy, repeats_elements, typed
+from .waiting import check_cancelled, deadline_of, finished, readable, run_blocking, share_loop
 
 __all__ = [
     "CPU",
@@ -40,12 +41,13 @@ __all__ = [
     "Signal",
     "Tasks",
     "TransportError",
-    "Undo",
     "as_tensor",
     "async_fault_point",
     "bits",
+    "check_cancelled",
     "cuda",
     "current",
+    "deadline_of",
     "descriptors",
     "empty",
     "fault_point",
@@ -60,9 +62,12 @@ __all__ = [
     "move",
     "msgpack",
     "offsets",
+    "readable",
     "recorder",
     "recording",
     "repeats_elements",
+    "run_blocking",
+    "share_loop",
     "together",
     "typed",
     "unless",

@@ -1,4 +1,4 @@
-"""The thread that runs all I/O, and the two ways into it: `call` (asyncio or trio) and `call_blocking`.
+"""The thread that runs all I/O, and the way into it from other threads.
 
 Training and decoding block the caller's loop for seconds, so heartbeats and transfers cannot live on it.
 One such thread serves the whole process. It starts with its first user and stops with its last.
@@ -8,22 +8,19 @@ import asyncio
 import atexit
 import contextlib
 import contextvars
-import functools
 import os
-import queue
 import selectors
-import signal
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 import anyio
-import anyio.lowlevel
 
 from . import descriptors
 from .faults import fault_point
 from .recorder import Dumper
+from .waiting import check_cancelled, finished, here, run_blocking
 from .workers import Workers
 
 T = TypeVar("T")
@@ -124,13 +121,9 @@ class IoThread:
         with contextlib.suppress(RuntimeError):  # the I/O thread has stopped, and with it all that it served
             self._loop.call_soon_threadsafe(function, *args, context=contextvars.Context())
 
-    def spawn(self, function: Callable[[], Awaitable[None]]) -> None:
+    def spawn(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Start a task. From the I/O thread."""
-
-        async def run() -> None:
-            await function()
-
-        task = self._loop.create_task(run())
+        task = self._loop.create_task(function())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -145,44 +138,26 @@ class IoThread:
         if shield and self.inherited:
             return cast(T, None)
         if not shield:
-            await anyio.lowlevel.checkpoint_if_cancelled()
+            await check_cancelled()
         call = _Call(self, function, undo)
+        fault_point("call.sent")
         try:
-            with anyio.CancelScope(shield=True) if shield else contextlib.nullcontext():
-                await finished(call.future)
+            await finished(call.future, shield=shield)
         except BaseException:
             ended: Future[Any] = call.future if shield else call.withdraw()
             try:
-                with anyio.CancelScope(shield=True):
-                    await finished(ended)
+                await finished(ended, shield=True)
             finally:
                 ended.exception()  # asyncio's own cancellation goes through shields
             raise
         return call.result()
 
-    def call_blocking(
-        self, function: Callable[[], Awaitable[T]], *, undo: Undo[T] | None = None, shield: bool = False
-    ) -> T:
+    def call_blocking(self, function: Callable[[], Awaitable[T]], *, shield: bool = False) -> T:
         """`call` for plain threads, where Ctrl-C is the cancellation."""
-        if shield and self.inherited:
-            return cast(T, None)
-        news: queue.SimpleQueue[bool] = queue.SimpleQueue()  # True for Ctrl-C, and False for the call's end
-        with _ctrl_c_held(news):
-            call = _Call(self, function, undo)
-            fault_point("call.sent")
-            call.future.add_done_callback(lambda _: news.put(False))
-            try:
-                if news.get():
-                    raise KeyboardInterrupt
-            except BaseException:
-                (call.future if shield else call.withdraw()).exception()
-                raise
-        if not news.empty():
-            raise KeyboardInterrupt
-        return call.result()
+        return run_blocking(self.call(function, shield=shield))
 
     def _run(self) -> None:
-        _local.io, _local.loop = self, self._loop
+        _local.io, here.loop = self, self._loop
         with contextlib.suppress(ImportError):
             import sniffio
 
@@ -198,20 +173,6 @@ class IoThread:
 
 atexit.register(IoThread._at_exit)
 os.register_at_fork(after_in_child=IoThread._after_fork)
-
-
-@contextlib.contextmanager
-def _ctrl_c_held(news: "queue.SimpleQueue[bool]") -> Iterator[None]:
-    """Raised at just any line, it could leave a call running unseen, or a future's lock held for good."""
-    main = threading.current_thread() is threading.main_thread()
-    if not (main and signal.getsignal(signal.SIGINT) is signal.default_int_handler):
-        yield
-        return
-    signal.signal(signal.SIGINT, lambda *_: news.put(True))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _refuse(future: Future[Any]) -> None:
@@ -259,30 +220,3 @@ class _Call(Generic[T]):
         await finished(self.future)
         if self._undo and not self.future.exception():
             await self._undo(self.future.result())
-
-
-async def finished(future: Future[Any]) -> None:
-    """Wait, on asyncio or trio, for a future that another thread completes."""
-    if future.done():
-        return
-    # anyio's own way in would block the other thread until this loop runs.
-    token: Any = getattr(_local, "loop", None) or anyio.lowlevel.current_token().native_token
-    waiter: Awaitable[None]
-    if isinstance(token, asyncio.AbstractEventLoop):
-        waiter = token.create_future()
-        schedule = functools.partial(token.call_soon_threadsafe, wake, waiter)
-    else:
-        event = anyio.Event()
-        waiter, schedule = event.wait(), functools.partial(token.run_sync_soon, event.set)
-
-    def done(_: object) -> None:
-        with contextlib.suppress(RuntimeError):  # the waiting loop has ended
-            schedule()
-
-    future.add_done_callback(done)
-    await waiter
-
-
-def wake(waiter: "asyncio.Future[None]") -> None:
-    if not waiter.done():
-        waiter.set_result(None)

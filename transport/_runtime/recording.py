@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import anyio
-
-from .io_thread import current, finished
+from .io_thread import current
 from .recorder import PATIENCE, BaseRecorder
+from .waiting import deadline_of, finished
 
 
 def start(recorder: BaseRecorder[Any]) -> None:
@@ -14,12 +13,10 @@ def start(recorder: BaseRecorder[Any]) -> None:
 
 async def stop(recorder: BaseRecorder[Any], error: BaseException | None = None) -> None:
     recorder.close(error)
-    with anyio.CancelScope(shield=True):
-        await save(recorder)
+    await save(recorder, shield=True)
     current().dumper.retire(recorder)
 
 
-async def save(recorder: BaseRecorder[Any]) -> None:
+async def save(recorder: BaseRecorder[Any], *, shield: bool = False) -> None:
     if written := current().dumper.flush(recorder):
-        with anyio.move_on_after(PATIENCE):
-            await finished(written)
+        await finished(written, deadline_of(PATIENCE), shield=shield)

@@ -8,7 +8,8 @@ from typing import TypeVar, TypeVarTuple
 
 import anyio
 
-from .io_thread import current, finished, wake
+from .io_thread import current
+from .waiting import deadline_of, finished, wake
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -96,21 +97,16 @@ async def in_thread(job: Callable[[], T], abort: Callable[[], None] | None = Non
     A cancellation waits `grace` seconds and then calls `abort`. Without `abort` it is held off.
     """
     future = current().workers.submit(job)
-    if abort:
-        try:
-            await finished(future)
-        except BaseException:
-            with anyio.move_on_after(grace, shield=True):
-                await finished(future)
+    try:
+        await finished(future, shield=abort is None)
+    except BaseException:
+        if abort:
+            await finished(future, deadline_of(grace), shield=True)
             if grace and future.done() and not future.exception():
                 return future.result()  # the cancellation is raised at the next wait
             abort()
-            with anyio.CancelScope(shield=True):
-                await finished(future)
-            raise
-    else:
-        with anyio.CancelScope(shield=True):
-            await finished(future)
+            await finished(future, shield=True)
+        raise
     return future.result()
 
 

@@ -10,7 +10,7 @@ import torch
 
 from .._runtime import CPU, Buffer
 from ._payload import Payload
-from ._pipe import Pipe
+from ._pipe import Pipe, SocketPipe
 
 
 class Attendance:
@@ -112,9 +112,9 @@ class Backend(abc.ABC):
     def close(self) -> None:
         """Release everything. Called once, last, also when `open` has failed."""
 
-    def pipe(self) -> Pipe | None:
-        """A stream of its own for a channel's headers. Called once at both ends. Without one, they use TCP."""
-        return None
+    def pipe(self, setup: Setup) -> Pipe:
+        """A stream for a channel's headers, which the link closes. Called at both ends, right after `open`."""
+        return SocketPipe(setup.stream(), sending=setup.sending)
 
     def share(self, buffer: Buffer) -> bytes | None:
         """A handle with which the receiving end can map the buffer, or None if it cannot."""

@@ -49,6 +49,7 @@ class SocketPipe(Pipe):
         self.event = select.POLLOUT if sending else select.POLLIN
         self._sock = sock
         self._vectored = not isinstance(sock, ssl.SSLSocket)
+        sock.setblocking(False)
         tune_if_local(sock)
 
     def write(self, views: Sequence[Bytes]) -> int:

@@ -7,42 +7,33 @@ import contextlib
 import mmap
 import os
 import select
-import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from .._runtime import PeerLost, ProtocolError, descriptors, memfd
+from .._runtime import ProtocolError, descriptors, memfd
 from ._pipe import STEP, Bytes, Pipe
 
 _SIZE = 4 << 20
 _RETURNED_AT_ONCE = _SIZE // 8
 
 
+def new_descriptors() -> Iterator[int]:
+    """The memory, and the counts of bytes written and read. The sending end makes them for both."""
+    yield memfd(_SIZE)
+    for _ in range(2):
+        yield descriptors.own(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
+
+
 class Ring(Pipe):
-    """Made at both ends of a Unix socket, over which the sending end passes the descriptors."""
+    """Either end of a ring. Once made, it owns the two counts."""
 
     fallible = False
     event = select.POLLIN
 
-    def __init__(self, sock: socket.socket, *, sending: bool) -> None:
-        with contextlib.ExitStack() as cleanup:
-            fds: list[int] = []
-            cleanup.callback(_close_all, fds)
-            if sending:
-                fds.append(memfd(_SIZE))
-                for _ in range(2):
-                    fds.append(descriptors.own(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)))
-                socket.send_fds(sock, [b"p"], fds)
-            else:
-                fds += socket.recv_fds(sock, 1, 3)[1]
-                for fd in fds:
-                    os.set_inheritable(fd, False)
-            if len(fds) != 3:
-                raise PeerLost("its shared memory did not arrive (is this process out of file descriptors?)")
-            protection = mmap.PROT_READ | (mmap.PROT_WRITE if sending else 0)
-            mapping = mmap.mmap(fds[0], _SIZE, mmap.MAP_SHARED | mmap.MAP_POPULATE, protection)
-            descriptors.parents_only(mapping).madvise(mmap.MADV_DONTFORK)
-            self._ours, self._theirs = (fds[1], fds[2]) if sending else (fds[2], fds[1])
-            del fds[1:]
+    def __init__(self, memory: int, written: int, read: int, *, sending: bool) -> None:
+        protection = mmap.PROT_READ | (mmap.PROT_WRITE if sending else 0)
+        mapping = mmap.mmap(memory, _SIZE, mmap.MAP_SHARED | mmap.MAP_POPULATE, protection)
+        descriptors.parents_only(mapping).madvise(mmap.MADV_DONTFORK)
+        self._ours, self._theirs = (written, read) if sending else (read, written)
         self._memory = memoryview(mapping)
         self._at = 0
         self._usable = _SIZE if sending else 0  # room to write to, or bytes to read
@@ -87,7 +78,8 @@ class Ring(Pipe):
 
     def close(self) -> None:
         self._memory = memoryview(b"")
-        _close_all([self._ours, self._theirs])
+        os.close(self._ours)
+        os.close(self._theirs)
 
     def _most(self, wanted: int) -> int:
         """How many bytes the next copy may take. The peer's count is read if fewer than `wanted` are known of."""
@@ -106,8 +98,3 @@ class Ring(Pipe):
         if self._unreturned >= _RETURNED_AT_ONCE:
             os.eventfd_write(self._ours, self._unreturned)
             self._unreturned = 0
-
-
-def _close_all(fds: list[int]) -> None:
-    for fd in fds:
-        os.close(fd)

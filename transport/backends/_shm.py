@@ -13,6 +13,7 @@ import os
 import secrets
 import socket
 import struct
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -20,7 +21,7 @@ from .._runtime import BackendUnavailable, Buffer, PeerLost, descriptors, fault_
 from ._base import Backend, Setup
 from ._payload import Chunk, Payload
 from ._peer_memory import MAX_RANGES, PeerMemory
-from ._ring import Ring
+from ._ring import Ring, new_descriptors
 
 log = logging.getLogger("transport")
 _SLOT = 2 << 20
@@ -50,24 +51,41 @@ class Shm(Backend):
         self._aborted = False
 
     def open(self, setup: Setup) -> None:
-        if setup.sending:
-            self._accept(setup)
-            fd = memfd(_SLOT * _SLOTS)
-            try:
-                ring = map_fd(fd, writable=True)
-                socket.send_fds(self._sock, [b"r"], [fd])
-            finally:
-                os.close(fd)
-            setup.exchange()
-        else:
-            self._connect(setup)
-            setup.exchange()
-            ring = self.attach(b"")
-        self._slots = ring.split(_SLOT)
-        self._together, self._sending = setup.together, setup.sending
+        (self._accept if setup.sending else self._connect)(setup)
+        with self._passed(setup, [memfd(_SLOT * _SLOTS)] if setup.sending else [], 1) as (fd,):
+            self._slots = map_fd(fd, writable=setup.sending).split(_SLOT)
+        self._together = setup.together
 
-    def pipe(self) -> Ring:
-        return Ring(self._sock, sending=self._sending)
+    def pipe(self, setup: Setup) -> Ring:
+        with self._passed(setup, new_descriptors() if setup.sending else [], 3) as fds:
+            ring = Ring(*fds, sending=setup.sending)
+            del fds[1:]
+        return ring
+
+    @contextlib.contextmanager
+    def _passed(self, setup: Setup, made: Iterable[int], count: int) -> Iterator[list[int]]:
+        """At both ends, the descriptors that the sending end has made. Those left in the list are closed."""
+        fds: list[int] = []
+        try:
+            fds.extend(made)
+            if setup.sending:
+                socket.send_fds(self._sock, [b"p"], fds)
+            setup.exchange()  # so that the receiving end never waits for a peer that has failed
+            fds = fds or self._received(count)
+            yield fds
+        finally:
+            for fd in fds:
+                os.close(fd)
+
+    def _received(self, count: int) -> list[int]:
+        fds = socket.recv_fds(self._sock, 1, count)[1]
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        if len(fds) < count:
+            for fd in fds:
+                os.close(fd)
+            raise PeerLost("its shared memory did not arrive (is this process out of file descriptors?)")
+        return fds
 
     def _accept(self, setup: Setup) -> None:
         name, secret = secrets.token_bytes(_SECRET), secrets.token_bytes(_SECRET)
@@ -166,13 +184,11 @@ class Shm(Backend):
         return b""
 
     def attach(self, handle: bytes) -> torch.Tensor:
-        _, fds, _, _ = socket.recv_fds(self._sock, 1, 1)
-        if not fds:
-            raise PeerLost("its shared memory did not arrive (is this process out of file descriptors?)")
+        (fd,) = self._received(1)
         try:
-            return map_fd(fds[0], writable=False)
+            return map_fd(fd, writable=False)
         finally:
-            os.close(fds[0])
+            os.close(fd)
 
     def abort(self) -> None:
         self._aborted = True

@@ -3,12 +3,11 @@
 import logging
 from dataclasses import dataclass
 
-import anyio
 import msgspec
 
 from resilience._membership import JobService, MemberOwner, MemberRecorder
 from transport import Closed, EndOfStream, PeerLost, TransportError
-from transport._channel import MAX_MESSAGE_BYTES, Awaiting, Receiving, RecvRequest
+from transport._channel import MAX_MESSAGE_BYTES, Receiving, RecvRequest
 from transport._link import Connection, Link, Settings
 from transport._runtime import CPU, IoThread, Signal, current, recording, within
 
@@ -135,19 +134,12 @@ class Collecting:
         origin, end, for_good = self.queues.connect(hello.outbox, hello.group, hello.settled), None, False
         try:
             control.post(protocol.Welcome(origin.received, origin.settled, options.max_bytes))
-            self._ends[origin] = end = await Receiving.open(
-                link,
-                self.claim.server,
-                options.settings,
-                max(MAX_MESSAGE_BYTES, options.max_bytes),
-                CPU,
-                self.recorder,
-            )
+            most = max(MAX_MESSAGE_BYTES, options.max_bytes)
+            self._ends[origin] = end = await Receiving.open(link, self.recorder, most, CPU)
             end.settle(origin.settled)
             self.recorder.note("connect", peer=control.peer, backend=link.name)
-            caller = Awaiting()
             while True:
-                arrival = await end.recv(RecvRequest(None), None, caller)
+                arrival = await end.recv(RecvRequest(None), None)
                 match arrival.meta:
                     case [int(version), meta]:
                         self.queues.add(
@@ -165,8 +157,7 @@ class Collecting:
             if end:
                 del self._ends[origin]
                 end.settle(origin.settled)
-                with anyio.CancelScope(shield=True):
-                    await end.aclose(clean=self._clean)
+                await end.aclose(clean=self._clean)
 
     async def _status(self, _: bytes) -> bytes:
         return msgspec.msgpack.encode(self.statistics())

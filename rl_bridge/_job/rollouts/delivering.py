@@ -212,18 +212,17 @@ class Delivering(Session):
             welcome = await link.control.receive(protocol.welcomes)
             if not self._settled <= welcome.settled <= welcome.received <= self._added:
                 raise link.control.violation("it counts items that this outbox does not have")
-            end = await Sending.open(link, inbox.address, options.settings, self.recorder)
         except BaseException:
             await link.aclose()
             raise
+        end = await Sending.open(link, self.recorder)
         try:
             self.recorder.note("connect", peer=self.peer, backend=link.name)
             await self._send(end, welcome)
         finally:
             with self._lock:
                 self._end, self._most_sent = None, max(self._most_sent, self._sent)
-            with anyio.CancelScope(shield=True):
-                await end.aclose(clean=self._leaving)
+            await end.aclose(clean=self._leaving)
             # An inbox that closes has seen fit to drop what waits in it. One that is lost has not.
             self._inbox_closed = end.peer_closed
             if not end.peer_closed:

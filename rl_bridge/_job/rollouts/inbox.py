@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 
 from resilience._membership.store import check_url
-from transport._channel import Awaiting, Blocking, Caller, deadline_of
 from transport._link import LEASE, Settings, check_timeout, parse
+from transport._runtime import check_cancelled, deadline_of, share_loop
 
 from ..._member import AsyncObject, Front, seconds, whole_number
 from .collecting import Collecting, InboxOptions
@@ -47,23 +47,22 @@ class Inbox(AsyncObject[Collecting]):
             seconds("join_timeout", join_timeout),
         )
         self._front = Front("inbox", lambda: Collecting(options))
-        self._caller: Caller = Awaiting()
 
     async def get(self, min_version: int | None = None, *, timeout: float | None = None) -> Item:
         """The next item, from each outbox in turn. Older ones than `min_version` are dropped and counted.
 
         A call that is cancelled, or times out, takes no item.
         """
-        core, caller = self._front.core, Blocking() if self._front.blocking else self._caller
+        core = self._front.core
         oldest = 0 if min_version is None else whole_number("min_version", min_version, -(1 << 62))
         check_timeout(timeout)
         deadline = deadline_of(timeout)
         with core.recorder.operation("get", peer="any outbox") as event:
-            await caller.start()
-            await caller.share(_LEAST_BYTES)
+            await check_cancelled()
+            await share_loop(_LEAST_BYTES)
             while True:
                 if core.claim.in_doubt:
-                    await caller.call(core.io, core.claim.confirm)
+                    await core.io.call(core.claim.confirm)
                 core.claim.check()
                 while taken := core.queues.take(oldest):
                     item, origin = taken
@@ -74,7 +73,7 @@ class Inbox(AsyncObject[Collecting]):
                     core.recorder.note("refuse", peer=origin.label, version=item.version)
                 if (left := deadline - time.monotonic()) <= 0:
                     raise TimeoutError(f"{_lacking(core, oldest)} (timeout={timeout:g} s)")
-                await caller.call(core.io, lambda: core.wait(left))
+                await core.io.call(lambda: core.wait(left))
 
     def statistics(self) -> InboxStatistics:
         """Also after the inbox has closed."""

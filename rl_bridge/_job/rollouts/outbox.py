@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 
 from resilience._membership.store import check_url
-from transport._channel import Awaiting, Blocking, Bundle, Caller, Form, deadline_of, encode_meta
+from transport._channel import Bundle, Form, encode_meta
 from transport._link import LEASE, Settings, check_seconds, check_timeout
-from transport._runtime import within
+from transport._runtime import check_cancelled, deadline_of, share_loop, within
 
 from ..._member import AsyncObject, Front, seconds, whole_number
 from .delivering import Delivering, OutboxOptions, Parcel
@@ -45,7 +45,6 @@ class Outbox(AsyncObject[Delivering]):
             seconds("join_timeout", join_timeout),
         )
         self._front = Front("outbox", lambda: Delivering(options))
-        self._caller: Caller = Awaiting()
 
     async def put(
         self,
@@ -59,7 +58,7 @@ class Outbox(AsyncObject[Delivering]):
 
         It waits for the inbox to appear, and while the inbox is full. If it times out, nothing has been sent.
         """
-        core, caller = self._front.core, Blocking() if self._front.blocking else self._caller
+        core = self._front.core
         if version is None:
             raise ValueError("version is None: a subscriber has a version only once it has synced")
         version = whole_number("version", version)
@@ -71,7 +70,7 @@ class Outbox(AsyncObject[Delivering]):
         form.check_frame(envelope)
         cost, parcel = form.cost(envelope), None
         with core.recorder.operation("put", peer=core.peer, version=version, tensors=len(tensors)) as event:
-            await caller.start()
+            await check_cancelled()
             while True:
                 if 0 < core.max_bytes < cost:
                     raise ValueError(
@@ -83,17 +82,17 @@ class Outbox(AsyncObject[Delivering]):
                     if core.add(parcel):
                         break
                 if (left := deadline - time.monotonic()) <= 0:
-                    raise TimeoutError(f"{await caller.call(core.io, core.explain)} (timeout={timeout:g} s)")
-                await caller.call(core.io, lambda: core.room(cost, left))
+                    raise TimeoutError(f"{await core.io.call(core.explain)} (timeout={timeout:g} s)")
+                await core.io.call(lambda: core.room(cost, left))
             event.bytes = form.nbytes
-        await caller.share(cost)
+        await share_loop(cost)
 
     async def flush(self, *, timeout: float | None = None) -> None:
         """Return when every item so far is in the inbox's process, where this one's death cannot lose it."""
-        core, caller = self._front.core, Blocking() if self._front.blocking else self._caller
+        core = self._front.core
         check_timeout(timeout)
         with core.recorder.operation("flush", peer=core.peer):
-            await caller.call(core.io, lambda: within(timeout, core.flush, core.lacking))
+            await core.io.call(lambda: within(timeout, core.flush, core.lacking))
 
     def statistics(self) -> OutboxStatistics:
         """Also after the outbox has closed."""

@@ -5,12 +5,11 @@ import dataclasses
 import secrets
 from collections.abc import AsyncIterator, Iterator, Sequence
 
-import anyio
 import torch
 
 from resilience._membership import JobService, Membership
 from transport import EndOfStream
-from transport._channel import MAX_MESSAGE_BYTES, Awaiting, Receiving, RecvRequest, Sending, encode_meta
+from transport._channel import MAX_MESSAGE_BYTES, Receiving, RecvRequest, Sending, encode_meta
 from transport._link import Connection, Link, Settings
 from transport._runtime import CPU
 from transport._runtime.recorder import Owner, Recorder
@@ -38,28 +37,24 @@ class PartChannels:
 
     @contextlib.asynccontextmanager
     async def to(self, member: str) -> AsyncIterator[Sending]:
-        peer = self._membership.locate(member)
-        link = await self._membership.link(peer, JobService.PARTS, self._settings, sending=True)
-        end = None
+        link = await self._membership.link(member, JobService.PARTS, self._settings, sending=True)
+        end = await Sending.open(link, self._recorder)
         try:
-            yield (end := await Sending.open(link, peer.address, self._settings, self._recorder))
+            yield end
         finally:
-            with anyio.CancelScope(shield=True):
-                await (end.aclose(clean=True) if end else link.aclose())
+            await end.aclose(clean=True)
 
     async def _receive(self, control: Connection) -> None:
-        server, settings = self._membership.server, self._settings
-        link = await Link.accept(control, server, settings, sending=False)
-        end = await Receiving.open(link, server, settings, MAX_MESSAGE_BYTES, CPU, self._recorder)
+        link = await Link.accept(control, self._membership.server, self._settings, sending=False)
+        end = await Receiving.open(link, self._recorder, MAX_MESSAGE_BYTES, CPU)
         try:
             with contextlib.suppress(EndOfStream):
                 while True:
-                    arrival = await end.recv(RecvRequest(None), None, Awaiting())
+                    arrival = await end.recv(RecvRequest(None), None)
                     self._expected.get(arrival.meta, []).append(list(arrival.tensors.values()))
                     self._membership.changed.notify()
         finally:
-            with anyio.CancelScope(shield=True):
-                await end.aclose()
+            await end.aclose()
 
 
 async def send(end: Sending, ticket: bytes, tensors: Sequence[torch.Tensor]) -> None:
