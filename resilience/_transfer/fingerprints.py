@@ -1,5 +1,6 @@
 """Checksums of what live weights should hold, in groups of a few MiB, so that each takes one or two calls."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,8 +12,7 @@ from transport._runtime.cuda import streams
 from .. import Box
 from .wanted import Scratch
 
-_ON_HOST, _ON_GPU = 8 << 20, 64 << 20  # the most bytes in a group
-_LARGE = 2 << 20  # on the host, a part of this size is hashed where it lies, not packed with others
+_ON_HOST, _ON_GPU = 2 << 20, 64 << 20  # the most bytes in a group of several parts
 
 
 class Fill(NamedTuple):
@@ -33,13 +33,13 @@ class Group:
         self.device = self.tensors[0].device
         self.nbytes = sum(tensor.nbytes for tensor in self.tensors)
 
-    def packed(self, scratch: Scratch) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        """Room for its bytes, and a view of that for each part."""
-        memory, views, at = scratch.take(self.nbytes, self.device).tensor[: self.nbytes], [], 0
-        for tensor in self.tensors:
-            views.append(typed(memory, at, tensor.dtype, tensor.shape))
-            at += tensor.nbytes
-        return memory, views
+    def views(self, memory: torch.Tensor) -> list[torch.Tensor]:
+        """Where each part lies in the group's bytes."""
+        starts = itertools.accumulate((tensor.nbytes for tensor in self.tensors), initial=0)
+        return [typed(memory, at, t.dtype, t.shape) for t, at in zip(self.tensors, starts, strict=False)]
+
+    def room(self, scratch: Scratch) -> torch.Tensor:
+        return scratch.take(self.nbytes, self.device).tensor[: self.nbytes]
 
     def checksum(self, memory: torch.Tensor) -> int:
         return Checksum(parallel=streams.gpu(self.device) is not None).update(memory).digest()
@@ -53,7 +53,7 @@ class Fingerprinter:
         self.groups = [Group(some) for some in grouped]
         for group, some in sorted(zip(self.groups, grouped, strict=True), key=lambda pair: -pair[0].nbytes):
             if not _in_place(some):
-                scratch.take(group.nbytes, group.device)  # the largest first, so that it need not grow
+                group.room(scratch)  # the largest first, so that it need not grow
         self._steps = [
             _prepare(group, some, scratch) for group, some in zip(self.groups, grouped, strict=True)
         ]
@@ -71,8 +71,8 @@ def _prepare(group: Group, fills: list[Fill], scratch: Scratch) -> tuple[torch.T
     if _in_place(fills):
         first = fills[0].source.detach()
         return first.as_strided((1,), (1,)).view(torch.uint8).as_strided((group.nbytes,), (1,)), None
-    memory, views = group.packed(scratch)
-    return memory, Copies(zip(views, (fill.source for fill in fills), strict=True))
+    memory = group.room(scratch)
+    return memory, Copies(zip(group.views(memory), (fill.source for fill in fills), strict=True))
 
 
 def _in_place(fills: list[Fill]) -> bool:
@@ -98,17 +98,10 @@ def _grouped(fills: Iterable[Fill]) -> Iterator[list[Fill]]:
     for fill in fills:
         kinds.setdefault((fill.destination.device, fill.destination.itemsize), []).append(fill)
     for (device, _), alike in kinds.items():
-        on_host, start, nbytes, last = streams.gpu(device) is None, 0, 0, 0
+        most, start, nbytes = _ON_HOST if streams.gpu(device) is None else _ON_GPU, 0, 0
         for index, fill in enumerate(alike):
-            size = fill.destination.nbytes
-            apart = (
-                on_host
-                and max(size, last) >= _LARGE
-                and _plain(fill)
-                and not _follows(alike[index - 1], fill)
-            )
-            if nbytes and (apart or nbytes + size > (_ON_HOST if on_host else _ON_GPU)):
+            if nbytes and nbytes + fill.destination.nbytes > most:
                 yield alike[start:index]
                 start, nbytes = index, 0
-            nbytes, last = nbytes + size, size
+            nbytes += fill.destination.nbytes
         yield alike[start:]

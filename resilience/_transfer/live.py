@@ -2,9 +2,11 @@
 
 The caller's code can write to them at any time, and torch does not record every write. So they are copied a
 group at a time, the copy is checked against that group's fingerprint, and pieces are cut from the copy.
+A group that is wanted whole is copied straight to where it is sent from.
 """
 
 import functools
+import itertools
 import logging
 import weakref
 from collections import defaultdict
@@ -28,7 +30,8 @@ from .wanted import Scratch, Wanted
 
 log = logging.getLogger("rl_bridge")
 CHANGED = Failure(Fault.GONE, "its weights have changed since they held that version")
-_ON_HOST, _ON_GPU = 8 << 20, 64 << 20  # the most bytes in a batch
+_ON_HOST, _ON_GPU = 4 << 20, 64 << 20  # the most bytes in a batch
+_Need = tuple[torch.Tensor, int, tuple[slice, ...]]  # a view of a batch, a part of a group, and where in that
 
 
 class _Cut(NamedTuple):
@@ -64,20 +67,23 @@ class _Grouping:
         return found
 
     def cuts(self, wanted: Wanted, start: int, stop: int, into: torch.Tensor) -> list[_Cut]:
-        needs: dict[int, list[tuple[torch.Tensor, int, tuple[slice, ...]]]] = defaultdict(list)
+        needs: dict[int, list[_Need]] = defaultdict(list)
         for piece, at in zip(wanted.pieces[start:stop], wanted.starts[start:stop], strict=True):
             entry = wanted.layout.entries[piece.name]
             view = typed(into, at - wanted.starts[start], DTYPES[entry.dtype], piece.box.shape)
             for box, number, index in self.by_name[entry.alias_of or entry.name]:
                 if common := box.intersect(piece.box):
                     needs[number].append((view[common.slices(piece.box)], index, common.slices(box)))
-        return [self.cut(number, wanted.scratch, some) for number, some in needs.items()]
+        return [
+            self.cut(number, into[at : at + self.groups[number].nbytes])
+            if (at := self._whole_at(number, some, into)) is not None
+            else self.cut(number, self.groups[number].room(wanted.scratch), some)
+            for number, some in needs.items()
+        ]
 
-    def cut(
-        self, number: int, scratch: Scratch, needs: Iterable[tuple[torch.Tensor, int, tuple[slice, ...]]] = ()
-    ) -> _Cut:
+    def cut(self, number: int, memory: torch.Tensor, needs: Iterable[_Need] = ()) -> _Cut:
         group = self.groups[number]
-        memory, views = group.packed(scratch)
+        views = group.views(memory)
         return _Cut(
             number,
             [tensor.untyped_storage() for tensor in group.tensors],
@@ -85,6 +91,15 @@ class _Grouping:
             Copies(zip(views, group.tensors, strict=True)),
             Copies((view, views[index][part]) for view, index, part in needs),
         )
+
+    def _whole_at(self, number: int, needs: list[_Need], into: torch.Tensor) -> int | None:
+        """Where the batch has all of the group's bytes, in their own order."""
+        group, first = self.groups[number], needs[0][0].data_ptr()
+        starts = itertools.accumulate((tensor.nbytes for tensor in group.tensors), initial=first)
+        parts = enumerate(zip(group.tensors, starts, strict=False))
+        whole = [(index, at, part.dtype, part.shape, True) for index, (part, at) in parts]
+        needed = [(index, v.data_ptr(), v.dtype, v.shape, v.is_contiguous()) for v, index, _ in needs]
+        return first - into.data_ptr() if needed == whole and into.device == group.device else None
 
 
 class Live(Lendable):
@@ -156,8 +171,9 @@ class Live(Lendable):
             for box, number, _ in self._grouping.by_name[self.layout.entries[name].alias_of or name]
             if box.intersect(part)
         }
-        scratch = Scratch()
-        return self.readable() and all(self._run(self._grouping.cut(n, scratch)) for n in numbers)
+        scratch, grouping = Scratch(), self._grouping
+        cuts = (grouping.cut(number, grouping.groups[number].room(scratch)) for number in numbers)
+        return self.readable() and all(map(self._run, cuts))
 
     @property
     def _device(self) -> torch.device:

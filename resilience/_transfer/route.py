@@ -9,7 +9,7 @@ from .shard_buffer import ShardBuffer
 from .staging import Landing
 from .wanted import Batches, Wanted
 
-WINDOW = 8 << 20  # through which a subscriber without staging receives
+WINDOW = 4 << 20  # through which a subscriber without staging receives
 
 
 class Staging:
