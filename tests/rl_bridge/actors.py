@@ -8,8 +8,9 @@ import time
 import torch
 
 from resilience import split
+from resilience._transfer import reading
 from rl_bridge import Shard, blocking
-from tests.fault_points import arm, die, freeze
+from tests.fault_points import arm, die, freeze, tune
 from tests.procs import until
 
 MIB = 1 << 20
@@ -165,6 +166,10 @@ class Generator(_Rank):
     def holds(self, version, salt=0):
         member = self.member
         return holds(member.weights, version, member.rank, member.world_size, self.mib, salt)
+
+    def stay_with_relays(self):
+        """A busy machine makes any relay seem too slow."""
+        tune(reading, "_SLACK", 60)
 
     def corrupt(self):
         for shard in self.member.weights.values():

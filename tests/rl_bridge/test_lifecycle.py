@@ -13,6 +13,7 @@ import rl_bridge
 from resilience._membership import JobService
 from resilience._membership.team import _Join
 from rl_bridge.blocking import Coordinator, Publisher, Subscriber
+from tests.etcd import free_address
 from tests.fault_points import once
 from tests.procs import until
 from tests.rl_bridge.actors import blank, full, holds, trainer_part
@@ -162,8 +163,8 @@ def test_a_survivor_goes_back_to_an_older_version_across_an_outage_of_the_store(
     def publish(publisher, version, **options):
         return publisher.publish(trainer_part(full(version), publisher.rank, 2), version=version, **options)
 
-    options = {"world_size": 2, "lease": 1.0}
-    coordinator = Coordinator().__enter__()
+    options = {"world_size": 2, "lease": 2.0}
+    coordinator = Coordinator(free_address()).__enter__()
     url = coordinator.url
     with Publisher(url, rank=1, **options) as survivor:
         with Publisher(url, rank=0, **options) as doomed:

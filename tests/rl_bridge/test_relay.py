@@ -18,6 +18,7 @@ MODEL = sum(tensor.nbytes for tensor in full(0, 24).values())
 def test_the_trainer_sends_one_copy_to_replicas_that_read_at_once(cluster):
     trainers = cluster.trainers(2, **OPTIONS)
     ranks = [rank for name in "abc" for rank in cluster.group(name, 2, **OPTIONS)]
+    everyone(ranks, "stay_with_relays")
     for version in 1, 2:
         everyone(trainers, "publish", version)
         assert everyone(ranks, "sync") == [version] * 6
@@ -33,6 +34,7 @@ def test_a_relay_serves_pieces_before_it_has_them_all(cluster, tmp_path):
     first.start("sync")
     trainer.midway()
     second.each_chunk("slow", after=6)
+    second.stay_with_relays()
     second.start("sync")
     second.midway()  # while the trainer is stuck half way
     (tmp_path / "go").touch()

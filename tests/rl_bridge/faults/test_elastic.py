@@ -10,7 +10,7 @@ import torch.distributed as dist
 from resilience import Dropped, GroupChanged
 from rl_bridge import blocking
 from tests.procs import until
-from tests.rl_bridge.actors import SHORT_LEASE, Generator, blank, everyone, full, generator_part, holds
+from tests.rl_bridge.actors import LEASE, SHORT_LEASE, Generator, blank, everyone, full, generator_part, holds
 
 
 def start(cluster, world_size, **options):
@@ -87,7 +87,10 @@ def test_ranks_left_on_two_versions_by_a_death_agree_again_without_the_trainer(c
 
 
 def test_a_frozen_rank_is_fenced_and_what_was_staged_is_void(cluster):
-    trainer, ranks = start(cluster, 3, lease=SHORT_LEASE)
+    (trainer,), ranks = cluster.trainers(), cluster.group("g", 3, [1, 2], elastic=True)
+    ranks[:0] = cluster.group("g", 3, [0], elastic=True, lease=SHORT_LEASE)
+    trainer.publish(1)
+    settle(ranks)
     trainer.publish(2)
     everyone(ranks, "fetch")
     ranks[0].freeze()
@@ -163,7 +166,7 @@ def test_an_error_in_the_weights_function_reaches_every_rank(cluster):
     assert all(everyone(ranks[:2], "holds", 1))
 
 
-def serve_in_lockstep(parent, url, rank):
+def serve_in_lockstep(parent, url, rank, lease=LEASE):
     """A decode loop: poll, then an all-reduce that shows whether all ranks have one version."""
     groups = {}
 
@@ -180,7 +183,7 @@ def serve_in_lockstep(parent, url, rank):
         return made
 
     epoch = [0]
-    options = {"group": "g", "rank": rank, "world_size": 3, "lease": 1.5}
+    options = {"group": "g", "rank": rank, "world_size": 3, "lease": lease}
     with blocking.Subscriber(
         url, weights, on_group_change=lambda v: epoch.append(v.epoch), **options
     ) as subscriber:
@@ -216,7 +219,7 @@ def test_a_lockstep_loop_with_its_own_all_reduce_serves_through_a_freeze_and_a_r
             while child.recv() != state:
                 pass
 
-    ranks = [spawn(serve_in_lockstep, url, rank) for rank in range(3)]
+    ranks = [spawn(serve_in_lockstep, url, rank, LEASE if rank else SHORT_LEASE) for rank in range(3)]
     with blocking.Publisher(url, linger=0) as publisher:
         publisher.publish(full(1), version=1)
         reach(ranks, (3, 1))

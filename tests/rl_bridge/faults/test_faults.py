@@ -8,7 +8,7 @@ import torch
 
 from resilience import Dropped, GroupChanged
 from rl_bridge import blocking
-from tests.procs import until
+from tests.procs import times_out_saying, until
 from tests.rl_bridge.actors import LEASE, MIB, SHORT_LEASE, blank, everyone, full, holds
 from transport import PeerLost
 from transport._link.wire import Service
@@ -60,9 +60,9 @@ def test_a_failed_apply_is_in_the_report_the_group_is_told_and_the_next_version_
 
 
 def test_only_the_frozen_generator_is_dropped_and_it_is_told_when_it_wakes(cluster):
-    options = {"backend": "tcp", "mib": 16, "lease": SHORT_LEASE}
+    options = {"backend": "tcp", "mib": 16}
     (trainer,) = cluster.trainers(**options)
-    frozen, slow = (cluster.group(name, **options)[0] for name in ("frozen", "slow"))
+    frozen, slow = (cluster.group(name, lease=SHORT_LEASE, **options)[0] for name in ("frozen", "slow"))
     frozen.each_chunk("freeze", after=2)
     slow.each_chunk("slow", seconds=0.3)  # longer than the lease in all
     trainer.publish(1)
@@ -72,6 +72,7 @@ def test_only_the_frozen_generator_is_dropped_and_it_is_told_when_it_wakes(clust
     assert (report.delivered, list(report.dropped)) == (["slow"], ["frozen"])
     assert (slow.result(), slow.holds(1)) == (1, True)
     trainer.close()
+    slow.each_chunk("slow", seconds=0)
     frozen.thaw()
     assert (frozen.result(), frozen.holds(1)) == (
         1,
@@ -112,8 +113,10 @@ def test_closing_does_not_outlast_a_frozen_generator(cluster):
 
 @pytest.mark.parametrize("fault", ["die", "freeze"])
 def test_a_trainer_lost_half_way_leaves_the_old_version_and_its_successor_is_followed(cluster, fault):
-    options = {"backend": "tcp", "mib": 16, "lease": SHORT_LEASE if fault == "freeze" else LEASE}
-    trainers, (generator,) = cluster.trainers(2, **options), cluster.group("g", **options)
+    options = {"backend": "tcp", "mib": 16}
+    lease = SHORT_LEASE if fault == "freeze" else LEASE  # of both ends of the link that is lost
+    trainers = cluster.trainers(2, [0], **options) + cluster.trainers(2, [1], lease=lease, **options)
+    (generator,) = cluster.group("g", lease=lease, **options)
     everyone(trainers, "publish", 5)
     generator.sync()
     trainers[1].each_chunk(fault, after=4)
@@ -126,8 +129,7 @@ def test_a_trainer_lost_half_way_leaves_the_old_version_and_its_successor_is_fol
             return trainers[0].wait(0.01)
 
     assert "trainer rank 1" in until(report).dropped["g"]
-    with pytest.raises(TimeoutError, match="version 6"):
-        generator.sync(timeout=0.3)
+    times_out_saying("version 6", generator.sync)
     assert (generator.get("version"), generator.holds(5), generator.get("applied")) == (5, True, [5])
     for trainer in trainers:
         trainer.kill()
@@ -264,17 +266,20 @@ def test_a_slow_fetch_finishes_if_there_is_room_and_is_let_go_if_not(cluster, tm
     slow.midway()
     for version in range(2, 6):
         trainer.publish(version)
+    with blocking.Job(cluster.url) as job:
+        until(lambda: job.members()[0].version == 5)
     (tmp_path / "go").touch()
     assert (slow.result(), slow.holds(first)) == (first, True)
 
 
 def test_a_rank_that_stays_slow_is_dropped_by_the_policy(cluster):
-    options = {"backend": "tcp", "mib": 8, "lease": SHORT_LEASE}  # which a slow read gets on top
-    (trainer,) = cluster.trainers(min_rate=16 * MIB, **options)
+    options = {"backend": "tcp", "mib": 8}
+    (trainer,) = cluster.trainers(min_rate=16 * MIB, lease=SHORT_LEASE, **options)  # a read gets that on top
     slow, quick = (cluster.group(name, **options)[0] for name in ("slow", "quick"))
     slow.each_chunk("slow", seconds=1)
     trainer.publish(1)
     slow.start("sync")
+    slow.midway()  # or it might read from the quick one, which has no policy
     assert quick.sync() == 1
     report = trainer.wait()
     assert (report.delivered, "min_rate" in report.dropped["slow"]) == (["quick"], True)
@@ -338,6 +343,4 @@ def test_weights_that_were_changed_locally_are_never_passed_on(cluster):
     changed.corrupt()
     trainer.close()
     (late,) = cluster.group("late")
-    time.sleep(0.1)
-    with pytest.raises(TimeoutError, match="changed"):
-        late.sync(timeout=0.5)
+    times_out_saying("changed", late.sync)

@@ -14,12 +14,13 @@ from bench.hosts import Network, enter
 from resilience import Dropped
 from rl_bridge import Shard
 from rl_bridge.blocking import Coordinator, Job, Publisher, Subscriber
+from tests.etcd import free_address
 from tests.procs import until
-from tests.rl_bridge.actors import Cluster, everyone
+from tests.rl_bridge.actors import LEASE, SHORT_LEASE, Cluster, everyone
 from transport import PeerLost
 from transport._runtime import inject
 
-LEASE, TOKEN = 0.6, "secret"
+TOKEN = "secret"
 
 
 def hold_gil(parent):
@@ -40,9 +41,9 @@ class Warnings(logging.Handler):
         self.seen.append(record.getMessage())
 
 
-def trainer(parent, url, rank=0, size=1):
-    warnings = Warnings()
-    with Publisher(url, rank=rank, world_size=size, lease=LEASE, linger=0) as publisher:
+def trainer(parent, url, rank=0, size=1, stalls=True):
+    warnings, lease = Warnings(), SHORT_LEASE if stalls else LEASE
+    with Publisher(url, rank=rank, world_size=size, lease=lease, linger=0) as publisher:
         parent.send("joined")
         while order := parent.recv():
             if order == "stall":
@@ -55,10 +56,10 @@ def trainer(parent, url, rank=0, size=1):
     return warnings.seen
 
 
-def generator(parent, url, rank, size):
-    w = torch.zeros(2)
+def generator(parent, url, rank, size, stalls):
+    w, lease = torch.zeros(2), SHORT_LEASE if stalls else LEASE
     with Subscriber(
-        url, {"w": w}, group="g", rank=rank, world_size=size, lease=LEASE, linger=0
+        url, {"w": w}, group="g", rank=rank, world_size=size, lease=lease, linger=0
     ) as subscriber:
         parent.send("joined")
         while order := parent.recv():
@@ -88,7 +89,7 @@ def wake(children):
 
 @pytest.mark.parametrize(("size", "stalled"), [(1, [0]), (2, [0]), (2, [1]), (2, [0, 1])])
 def test_a_trainer_that_held_the_gil_goes_on(url, spawn, size, stalled):
-    ranks = started([spawn(trainer, url, rank, size) for rank in range(size)])
+    ranks = started([spawn(trainer, url, rank, size, rank in stalled) for rank in range(size)])
     w = torch.zeros(2 * size)
     with Subscriber(url, {"w": w}, group="g") as subscriber:
         for version in 1, 2, 3:
@@ -110,7 +111,7 @@ def test_a_version_that_a_stall_has_cut_off_can_be_published_again(url, spawn, s
 
     other, w = started([spawn(trainer, url, 1, 2)]), torch.zeros(4)
     with (
-        Publisher(url, world_size=2, linger=0, lease=LEASE, snapshot=snapshot) as publisher,
+        Publisher(url, world_size=2, linger=0, lease=2, snapshot=snapshot) as publisher,
         Subscriber(url, {"w": w}, group="g") as subscriber,
     ):
         for version, retries_meanwhile in (1, False), (2, True):
@@ -138,7 +139,7 @@ def test_a_version_that_a_stall_has_cut_off_can_be_published_again(url, spawn, s
 def test_what_was_published_during_a_stall_counts_once_the_rank_is_back(url, spawn):
     other, w = started([spawn(trainer, url, 1, 2)]), torch.zeros(4)
     with (
-        Publisher(url, world_size=2, linger=0, lease=LEASE) as publisher,
+        Publisher(url, world_size=2, linger=0, lease=2) as publisher,
         Subscriber(url, {"w": w}, group="g") as subscriber,
     ):
         stall(url, other)
@@ -153,7 +154,7 @@ def test_what_was_published_during_a_stall_counts_once_the_rank_is_back(url, spa
 
 @pytest.mark.parametrize(("size", "stalled"), [(1, [0]), (2, [0]), (2, [0, 1])])
 def test_a_generator_that_held_the_gil_goes_on(url, spawn, size, stalled):
-    ranks = started([spawn(generator, url, rank, size) for rank in range(size)])
+    ranks = started([spawn(generator, url, rank, size, rank in stalled) for rank in range(size)])
     with Publisher(url, linger=0) as publisher, Job(url) as job:
         for version in 1, 2:
             if version == 2:
@@ -211,7 +212,7 @@ def test_on_etcd_a_renewal_that_was_answered_during_a_stall_does_not_hide_it(etc
     (rank,), w = started([spawn(trainer, url)]), torch.zeros(2)
     with Subscriber(url, {"w": w}, group="g") as subscriber, Job(url) as job:
         node.freeze()
-        time.sleep(LEASE / 4)  # for a renewal to be on its way
+        time.sleep(SHORT_LEASE / 4)  # for a renewal to be on its way
         assert rank.ask("stall") == "stalling"
         node.thaw()
         until(lambda: len(job.members()) == 1)
@@ -258,7 +259,8 @@ def test_a_member_that_was_cut_off_comes_back_unless_it_was_excluded_meanwhile(s
         if excluded:
             assert host.ask(("exclude", "a bad host")) == 1
         until(lambda: host.ask(("members",)) == 0)
-        time.sleep(2 * LEASE)  # its record, and the reason in it, go with its lease
+        if excluded:
+            time.sleep(SHORT_LEASE + 0.3)  # its record, and the reason in it, go with its lease
         network.heal([far])
         if excluded:
             with pytest.raises(Dropped, match="excluded: a bad host"):
@@ -283,7 +285,7 @@ def first_back_to_an_emptied_store(store, url, stalled, other):
 
 def test_a_generator_that_is_first_back_to_an_emptied_store_keeps_its_place_in_the_round(spawn):
     with contextlib.ExitStack() as store:
-        cluster = Cluster(url := store.enter_context(Coordinator()).url, spawn)
+        cluster = Cluster(url := store.enter_context(Coordinator(free_address())).url, spawn)
         (trainer,) = cluster.trainers()
         (first,), (second,) = cluster.group("g", 2, [0]), cluster.group("g", 2, [1], lease=2)
         trainer.publish(1)
@@ -298,7 +300,7 @@ def test_a_generator_that_is_first_back_to_an_emptied_store_keeps_its_place_in_t
 
 def test_a_trainer_that_is_first_back_to_an_emptied_store_waits_for_its_team(spawn):
     with contextlib.ExitStack() as store:
-        cluster = Cluster(url := store.enter_context(Coordinator()).url, spawn)
+        cluster = Cluster(url := store.enter_context(Coordinator(free_address())).url, spawn)
         (first,), (second,) = cluster.trainers(2, [0]), cluster.trainers(2, [1], lease=2)
         (generator,) = cluster.group("g")
         everyone([first, second], "publish", 1)

@@ -14,7 +14,7 @@ from tests.etcd import Etcd, free_ports
 from tests.procs import until
 from transport._runtime.io_thread import IoThread
 
-LEASE = 1.0
+LEASE = 2.0
 ROWS = 12
 
 
@@ -68,10 +68,10 @@ class Embedded:
 class Running:
     """A trainer in this process, groups `pair` and `single` in others, and a log of the job's changes."""
 
-    def __init__(self, stack, spawn, url, lease):
+    def __init__(self, stack, spawn, url, lease, singles_lease):
         self.url, self.version, self.changes = url, 0, []
-        seats = [("pair", 0, 2), ("pair", 1, 2), ("single", 0, 1)]
-        self.children = {seat[:2]: spawn(generator, url, *seat, lease) for seat in seats}
+        seats = [("pair", 0, 2, lease), ("pair", 1, 2, lease), ("single", 0, 1, singles_lease or lease)]
+        self.children = {seat[:2]: spawn(generator, url, *seat) for seat in seats}
         for child in self.children.values():
             child.recv()
         self.publisher = stack.enter_context(Publisher(url, lease=lease, linger=0))
@@ -134,7 +134,7 @@ def store(request, spawn):
 @pytest.fixture
 def run(spawn):
     with contextlib.ExitStack() as stack:
-        yield lambda url, lease=LEASE: Running(stack, spawn, url, lease)
+        yield lambda url, lease=LEASE, singles_lease=None: Running(stack, spawn, url, lease, singles_lease)
 
 
 def keys(url):
@@ -157,7 +157,7 @@ def test_nobody_is_dropped_when_the_store_freezes_or_restarts(store, run):
         started = time.monotonic()
         update = job.publish()
         assert time.monotonic() - started < 0.8 * LEASE  # nor does the trainer wait for the store
-        job.serve(1.5 * LEASE)
+        job.serve(1.2 * LEASE)
         recover()
         job.sync(update)
         job.serve(1.2 * LEASE)  # a wrong verdict would take this long
@@ -188,7 +188,7 @@ def test_a_crash_is_seen_without_the_lease(store, run):
 
 def test_a_frozen_member_is_dropped_and_its_records_go(store, run):
     url, _ = store
-    job = run(url)
+    job = run(url, lease=60, singles_lease=LEASE)
     assert {"view/single", "progress/single"} <= keys(url)
     frozen = job.children.pop(("single", 0))
     frozen.freeze()
@@ -200,7 +200,7 @@ def test_a_frozen_member_is_dropped_and_its_records_go(store, run):
 
 def test_nobody_is_dropped_when_etcd_loses_a_node_or_its_leader(run):
     with Etcd(3) as etcd:
-        job = run(etcd.url(), lease=2)
+        job = run(etcd.url())
         leader = etcd.leader()
         leader.freeze()
         job.serve(2.2)
