@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from resilience._membership import TRAINER, Cause, MemberEvent, Stamp
 from transport._runtime.recorder import DONE, FAILED
 
-from .losses import first_loss
-from .story import Actor, Finding, Story, ending, stamp_of
-from .timeouts import PATIENCE, absence, expired, overdue, provably, unanswered, waits
+from .actor import Actor, Finding, ending, stamp_of
+from .story import Story
+from .timeouts import PATIENCE, absence, expired, overdue, provably, unanswered
 
 _NONE = Stamp(-1, -1)
 
@@ -29,13 +29,10 @@ class _Lag:
 
 
 def unapplied(story: Story) -> Iterator[Finding]:
-    outage = story.outage()
-    excused = min(story.end, first_loss(story, TRAINER), outage.start if outage else math.inf)
-    for team, members in story.teams.items():
-        if not members[0].generates:
-            continue
+    excused = story.excused_from(TRAINER)
+    for team in story.groups:
         cohort, vacant = story.cohort(team)
-        until = min(excused, first_loss(story, team), max((a.gone for a in cohort), default=math.inf))
+        until = min(excused, story.excused_from(team), max((a.gone for a in cohort), default=math.inf))
         if vacant:
             yield from _vacancies(cohort, vacant, until)
         elif cohort and (lag := _lag(story, cohort, until)):
@@ -48,7 +45,7 @@ def _vacancies(cohort: list[Actor], vacant: list[int], until: float) -> Iterator
     if cohort and overdue(until - since, [], deadline=any(map(expired, asks)), awaited=bool(asks)):
         for rank in vacant:
             absent = Actor("", cohort[0].team, rank, 0, since)
-            yield Finding(absent, since, f"{absent.label} never joined, so its group cannot form", "stall")
+            yield Finding(absent, since, f"{absent.label} never joined, so its group cannot form")
 
 
 def _lag(story: Story, cohort: list[Actor], until: float) -> _Lag | None:
@@ -60,7 +57,7 @@ def _lag(story: Story, cohort: list[Actor], until: float) -> _Lag | None:
     laggards = [actor for actor in cohort if (actor.level or _NONE) == level]
     calls = [
         e
-        for e in unanswered(story.teams.get(TRAINER, []), ("wait", "wait_for", "linger"), since, until)
+        for e in unanswered(story.trainers, ("wait", "wait_for", "linger"), since, until)
         if (cohort[0].team in e.names or (e.kind != "wait_for" and not e.names))
         and (e.version is None or (level < Stamp(e.run or head.run, e.version) <= head))
     ]
@@ -91,24 +88,19 @@ def _stalled(story: Story, lag: _Lag) -> Iterator[Finding]:
         ended and virgin and since == story.completed[lag.stamp] and not any(a.last("ask") for a in known)
     )
     lags = [at - story.completed[s] for a in suspects for s, at in _first_times(a) if s in story.completed]
-    if not overdue(
-        until - since - fetching, lags, deadline=lag.deadline or missed, awaited=lag.awaited or virgin
-    ):
+    deadline, awaited = lag.deadline or missed, lag.awaited or virgin
+    if not overdue(until - since - fetching, lags, deadline=deadline, awaited=awaited):
         return
-    if not idle and not any(
-        a.speaks_for(min(until, a.gone)) for a in (*story.teams.get(TRAINER, []), *lag.cohort)
-    ):
+    if not idle and not provably([*story.trainers, *lag.cohort], until)[0]:
         return  # nobody would have noted it if they had applied
+    never = f"never applied version {lag.stamp.version}"
     if not idle and len(unknown) > 1 and not lag.cohort[0].speaks_for(until):
         group = Actor("", unknown[0].team, None, 0, since)
-        reason = (
-            f"group {group.team!r} never applied version {lag.stamp.version}; its dumps do not say which rank"
-        )
-        yield Finding(group, since, reason, "stall")
+        yield Finding(group, since, f"group {group.team!r} {never}; its dumps do not say which rank")
         return
     for actor in suspects:
-        reason = f"{actor.label} never applied version {lag.stamp.version} in {until - since:.1f} s"
-        yield Finding(actor, since, reason + (_doing(actor, lag) if idle else absence(actor, until)), "stall")
+        why = _doing(actor, lag) if idle else absence(actor, until)
+        yield Finding(actor, since, f"{actor.label} {never} in {until - since:.1f} s{why}")
 
 
 def _ahead(left: list[Actor], lag: _Lag) -> bool:
@@ -119,12 +111,12 @@ def _ahead(left: list[Actor], lag: _Lag) -> bool:
 def _first_times(actor: Actor) -> list[tuple[Stamp, float]]:
     """But for a version that was older than the member, whose wait was not its own."""
     times = {stamp: at for at, stamp in sorted(actor.reached, reverse=True)}
-    return sorted(times.items())[1:] if len(times) > 1 else []
+    return sorted(times.items())[1:]
 
 
 def _asks(actor: Actor, lag: _Lag) -> bool:
     """Whether it has done its part, and waits for its group."""
-    call = waits(actor, lag.until)
+    call = actor.waits(lag.until)
     if call is None or call.kind != "ask" or ending(call) < lag.since:
         return False
     # One that holds out for a later version is at fault only when the trainer waits for it first.
@@ -154,11 +146,11 @@ def _unfetched(story: Story, lag: _Lag, stuck: dict[Actor, MemberEvent]) -> Iter
         waited = lag.until - max(fetch.start, lag.since)
         if any(a.gone < min(ending(fetch), lag.until) for a in trainers):
             continue
-        stopped = [a for a in trainers if a.dump and a.dump.whole and not a.speaks_for(lag.until)]
+        stopped = [a for a in trainers if a.stopped_by(lag.until)]
         for trainer in stopped if waited > PATIENCE else ():
             reason = f"{trainer.label} does not serve version {fetch.version}{absence(trainer, lag.until)}"
-            yield Finding(trainer, fetch.start, reason, "stall")
+            yield Finding(trainer, fetch.start, reason)
         if not stopped and (lag.deadline or (fetch.state == FAILED and waited > PATIENCE)):
             how = fetch.detail if fetch.state == FAILED else f"it was still at it after {waited:.1f} s"
             reason = f"{actor.label} could not fetch version {fetch.version}: {how}"
-            yield Finding(actor, fetch.start, reason, "stall", weak=True)
+            yield Finding(actor, fetch.start, reason, weak=True)

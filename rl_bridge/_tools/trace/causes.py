@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from resilience._membership import TRAINER, TRAINING, Cause
 from transport._runtime.recorder import FAILED, TIMEOUT
 
+from .actor import CALLS, Actor, Finding, ending
 from .applying import unapplied
-from .failures import failures
-from .losses import losses
+from .failures import failures, losses
 from .publishing import unpublished
 from .slowness import slowness
-from .story import CALLS, Actor, Finding, Story, ending
+from .story import Story
 
 _UNNAMED = re.compile(r"generator-[0-9a-f]{8}")
 _SWEEP_STEP, _SWEEP = 0.4, 5.0  # a launcher that stops a job takes this long for one process, and for all
@@ -21,21 +21,22 @@ _ENDS = ("died", "frozen", "error", "cut off")
 
 
 @dataclass
-class Causes:
+class Case:
+    """One job, and what was found in it."""
+
+    story: Story
     first: list[Finding] = field(default_factory=list)
     followed: list[Finding] = field(default_factory=list)
     healed: list[Finding] = field(default_factory=list)
     stopped: list[Finding] = field(default_factory=list)  # with the whole job
 
 
-def causes(story: Story) -> Causes:
+def judge(story: Story) -> Case:
     direct = [*failures(story), *slowness(story)]
     # A rank that cannot get or take a version holds up its whole group, which is no fault of the others.
-    explained = {f.actor.team for f in direct} | (
-        {a.team for a in story.actors.values()} if _trainer(direct) else set()
-    )
-    stalls = [f for f in (*unpublished(story), *unapplied(story)) if f.actor.team not in explained]
-    found, result = [*direct, *stalls, *losses(story)], Causes()
+    explained = {finding.actor.team for finding in direct}
+    stalls = [f for f in (*unpublished(story), *unapplied(story)) if not explained & {f.actor.team, TRAINER}]
+    found, result = [*direct, *stalls, *losses(story)], Case(story)
     duplicates = [f for f in found if f.actor.duplicate]  # they cause nothing, and nothing mends them
     for finding in sorted((f for f in found if not f.actor.duplicate), key=lambda f: (f.weak, f.time)):
         if any(_same(finding.actor, other.actor) and _repeats(finding, other) for other in result.first):
@@ -45,11 +46,7 @@ def causes(story: Story) -> Causes:
                 result.healed.append(finding)
         elif finding.kind == "symptom" or any(_follows(story, finding, cause) for cause in result.first):
             result.followed.append(finding)
-        elif (
-            finding.kind == "died"
-            and not result.first
-            and (_sweep(result, finding) or _swept(story, finding))
-        ):
+        elif finding.kind == "died" and not result.first and _swept(result, finding):
             result.stopped.append(finding)
         else:
             result.first.append(finding)
@@ -63,14 +60,6 @@ def causes(story: Story) -> Causes:
     return result
 
 
-def _sweep(result: Causes, death: Finding) -> bool:
-    return bool(result.stopped) and death.time - result.stopped[-1].time < _SWEEP_STEP
-
-
-def _trainer(findings: list[Finding]) -> bool:
-    return any(finding.actor.team == TRAINER for finding in findings)
-
-
 def _same(a: Actor, b: Actor) -> bool:
     return a is b or ((a.team, a.rank) == (b.team, b.rank) and (a.rank is not None or a.id == b.id))
 
@@ -81,9 +70,9 @@ def _repeats(finding: Finding, other: Finding) -> bool:
 
 def _healed(story: Story, actor: Actor) -> bool:
     """Whether it is gone, and another has taken its place and done the work since."""
-    peers = [a for a in story.teams.get(actor.team, []) if a is not actor]
+    peers = [a for a in story.teams[actor.team] if a is not actor]
     heirs = [a for a in peers if a.rank == actor.rank and a.rank is not None]
-    views = [view for view in story.views.get(actor.team, []) if view.state == "active"]
+    views = story.views[actor.team]
     if had := [view for view in views if actor.id in view.names]:
         before = set(had[-1].names)
         later = [v for v in views if v.start > had[-1].start]
@@ -132,10 +121,12 @@ def _outlived(story: Story, time: float) -> bool:
     return story.running or closed or story.end - time > _SWEEP_STEP
 
 
-def _swept(story: Story, death: Finding) -> bool:
+def _swept(case: Case, death: Finding) -> bool:
     """Whether it was only the first to go when the job was over, or was being stopped as a whole."""
-    actors, trainers = list(story.actors.values()), story.teams.get(TRAINER, [])
-    calls = (e for a in actors for e in a.events("publish", "apply", "wait", "ask"))
+    if case.stopped and death.time - case.stopped[-1].time < _SWEEP_STEP:
+        return True
+    story, trainers = case.story, case.story.trainers
+    calls = (e for a in story.actors.values() for e in a.events("publish", "apply", "wait", "ask"))
     if any(death.time < ending(e) < math.inf and e.error != "RunFinished" for e in calls):
         return False
     over = bool(trainers) and all(a.gone < death.time and a.cause != Cause.DIED for a in trainers)

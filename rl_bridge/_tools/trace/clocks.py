@@ -35,12 +35,9 @@ def span(job: list[MemberDump]) -> tuple[float, float]:
     """A job's first and last moment, by the wall clock of the middle one of its members."""
     shifts = _shifts(job)
     to_wall = statistics.median(d.header.wall - d.header.now - s for d, s in zip(job, shifts, strict=True))
-    times = [t + s for d, s in zip(job, shifts, strict=True) for t in (d.header.now, *_first(d))]
+    times = [d.header.now + s for d, s in zip(job, shifts, strict=True)]
+    times += [d.events[0].start + s for d, s in zip(job, shifts, strict=True) if d.events]
     return min(times) + to_wall, max(times) + to_wall
-
-
-def _first(dump: MemberDump) -> list[float]:
-    return [event.start for event in dump.events[:1]]
 
 
 def aligned(job: list[MemberDump], *, simultaneous: bool = False) -> list[MemberDump]:

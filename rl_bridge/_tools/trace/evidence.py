@@ -66,11 +66,7 @@ def from_directory(path: str, timeout: float) -> Evidence:
         for header in renewed:
             due.pop(header.owner.id, None)
     if not evidence.dumps:
-        why = (
-            evidence.problems[0]
-            if evidence.problems
-            else "set RL_BRIDGE_TRACE_DIR in every process of the job"
-        )
+        why = next(iter(evidence.problems), "set RL_BRIDGE_TRACE_DIR in every process of the job")
         raise LookupError(f"{directory} has no dump that can be read: {why}")
     return evidence
 
@@ -99,14 +95,12 @@ def from_job(url: str, timeout: float) -> Evidence:
     evidence.running = {dump.header.owner.id for dump in evidence.dumps}
     silent = []
     for member_id, error in found.errors.items():
-        if member := roster.members.get(member_id):
-            # One that keeps its lease all the while is alive, and it is this tool that cannot get through.
-            if member_id in found.silent and member.lease >= timeout:
-                silent.append(member)
-            else:
-                evidence.problems.append(f"{member.label} gave no dump: {error}")
-        elif member_id not in roster.departed:
-            evidence.problems.append(f"{found.asked[member_id].label} gave no dump: {error}")
+        member = roster.members.get(member_id)
+        # One that keeps its lease all the while is alive, and it is this tool that cannot get through.
+        if member and member_id in found.silent and member.lease >= timeout:
+            silent.append(member)
+        elif member or member_id not in roster.departed:
+            evidence.problems.append(f"{(member or found.asked[member_id]).label} gave no dump: {error}")
     evidence.listed = _listed(roster, silent)
     if not (found.asked or roster.departed):
         evidence.problems.append(

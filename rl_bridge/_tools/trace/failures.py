@@ -1,21 +1,58 @@
-"""Calls that have failed and were not made good: layouts that do not fit, and errors in a fetch, apply or publish."""
+"""Faults that are on record: members that are gone, calls that have failed, and layouts that do not fit."""
 
 import math
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from resilience._membership import TRAINER, MemberEvent
-from transport._runtime.recorder import DONE, FAILED
+from resilience._membership import TRAINER, Cause, MemberEvent
+from transport._runtime.recorder import DONE, FAILED, OPEN
 
-from .story import Actor, Finding, Story, stamp_of
+from .actor import Actor, Finding, stamp_of
+from .story import Story
 
 # These say that the sources or the group were missing, which is someone else's fault.
 _SECOND_HAND = {"Refused", "PeerLost", "Dropped", "GroupChanged", "Closed"}
 _MISFITS = {"layout": "layout mismatch", "dispute": "layout mismatch", "shape": "shape mismatch"}
 
 
+def losses(story: Story) -> list[Finding]:
+    return [Finding(a, a.struck, _how_lost(a), a.loss) for a in story.actors.values() if a.loss]
+
+
+def _how_lost(actor: Actor) -> str:
+    match actor.loss:
+        case "died":
+            return f"{actor.label} died {_doing(actor)}: its process was killed, or crashed"
+        case "duplicate":
+            return f"a second process started as {actor.label}, and {actor.why.text}"
+        case "frozen":
+            sign = "was silent for its whole lease" if actor.cause == Cause.SILENT else "does not answer"
+            return f"{actor.label} froze {_doing(actor)}: it {sign}, so it is frozen or cut off, or its host is down"
+        case "slow":
+            return f"{actor.label} is slow: it {actor.why.text}"
+    return f"{actor.label} {actor.why.text}"
+
+
+def _doing(actor: Actor) -> str:
+    doing = {"read": "fetching", "fetch": "fetching", "apply": "applying", "publish": "publishing"}
+    busy = [e for e in actor.events(*doing) if e.state == OPEN and e.version is not None]
+    level = max((stamp for at, stamp in actor.reached if at <= actor.gone), default=None)
+    if busy and (level is None or level.version != busy[-1].version):
+        tensor = next((f" (at tensor {e.tensor!r})" for e in busy if e.tensor), "")
+        return f"while {doing[busy[-1].kind]} version {busy[-1].version}{tensor}"
+    if actor.team != TRAINER and not actor.generates:
+        return "while training"
+    verb = "applying" if actor.generates else "publishing"
+    return f"after {verb} version {level.version}" if level else f"before {verb} any version"
+
+
 def failures(story: Story) -> Iterator[Finding]:
+    """Those that were not made good."""
+
+    def failure(actor: Actor, event: MemberEvent, what: str) -> Finding:
+        return Finding(actor, event.start, f"{actor.label} {what}: {event.detail}", "failure")
+
     misfits: dict[Actor, MemberEvent] = {}
     for actor in story.actors.values():
         for kind in "publish", "apply", "fetch":
@@ -24,32 +61,23 @@ def failures(story: Story) -> Iterator[Finding]:
             if kind == "fetch" and event.error == "LayoutError":
                 misfits[actor] = event
             else:
-                reason = (
-                    f"{actor.label} failed to {kind} version {event.version}: {event.error}: {event.detail}"
-                )
-                yield Finding(actor, event.start, reason, "failure")
+                yield failure(actor, event, f"failed to {kind} version {event.version}: {event.error}")
         if (ended := actor.last("ended")) and ended.error not in _SECOND_HAND:
-            yield Finding(
-                actor, ended.start, f"{actor.label} broke: {ended.error}: {ended.detail}", "failure"
-            )
+            yield failure(actor, ended, f"broke: {ended.error}")
     for actor, event in _hearsay(story):
         if event.cause in _MISFITS:
             misfits.setdefault(actor, event)
         else:
-            reason = f"{actor.label} failed to apply version {event.version}: {event.detail}"
-            yield Finding(actor, event.start, reason, "failure")
+            yield failure(actor, event, f"failed to apply version {event.version}")
     for actor, event in misfits.items():
+        why = f"({_MISFITS.get(event.cause or '', 'layout mismatch')}): {event.detail}"
         trainers = _trainers_at_fault(story, actor, event, misfits)
         for trainer in trainers:
-            reason = f"{trainer.label} published version {event.version} in a layout that does not fit"
-            yield Finding(trainer, event.start, f"{reason} ({_sort(event)}): {event.detail}", "misfit")
+            reason = f"{trainer.label} published version {event.version} in a layout that does not fit {why}"
+            yield Finding(trainer, event.start, reason, "misfit")
         if not trainers:
-            reason = f"{actor.label} has weights that do not fit version {event.version}"
-            yield Finding(actor, event.start, f"{reason} ({_sort(event)}): {event.detail}", "misfit")
-
-
-def _sort(event: MemberEvent) -> str:
-    return _MISFITS.get(event.cause or "", "layout mismatch")
+            reason = f"{actor.label} has weights that do not fit version {event.version} {why}"
+            yield Finding(actor, event.start, reason, "misfit")
 
 
 def _standing_failure(actor: Actor, kind: str) -> MemberEvent | None:
@@ -68,10 +96,9 @@ def _standing_failure(actor: Actor, kind: str) -> MemberEvent | None:
 def _hearsay(story: Story) -> Iterator[tuple[Actor, MemberEvent]]:
     """What groups have told the trainer about ranks whose own dumps say nothing of it."""
     for team, setback in {event.team or TRAINER: event for event in story.setbacks}.items():
-        ranks = [a for a in story.teams.get(team, []) if a.joined <= setback.start]
         if setback.cause not in (*_MISFITS, "apply") or setback.rank is None:
             continue
-        named = [a for a in ranks if story.seat(a) == setback.rank]
+        named = [a for a in story.teams[team] if a.joined <= setback.start and story.seat(a) == setback.rank]
         if not named or (actor := named[-1]).speaks_for(setback.start + 60):
             continue
         if actor.level is None or actor.level < stamp_of(setback):
@@ -86,8 +113,7 @@ def _trainers_at_fault(
     """Two sides differ. The generator is taken to be wrong, unless something speaks for it."""
     if odd := [story.actors[i] for i in event.names if i in story.actors]:
         return odd
-    trainers = [a for a in story.teams.get(TRAINER, []) if a.joined <= event.start]
-    trainers = list({a.rank: a for a in trainers}.values())
+    trainers = list({a.rank: a for a in story.trainers if a.joined <= event.start}.values())
     if event.cause == "dispute":
         return trainers if len(trainers) == 1 else [Actor("", TRAINER, None, 0, event.start)]
     stamp = stamp_of(event)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from resilience._membership import TRAINER, MemberEvent
 from transport._runtime.recorder import DONE
 
-from .losses import kind_of
-from .story import Actor, Finding, Story, ending
+from .actor import Actor, Finding, ending
+from .story import Story
 
 _FACTOR = 5  # by which a slow link is behind the others
 _FLOOR = 25e6  # bytes a second, below which it is slow with nothing to compare it to
@@ -30,13 +30,9 @@ def slowness(story: Story) -> Iterator[Finding]:
     for actor in story.actors.values():
         for read in _reads(story, actor):
             links[read.reader, read.source].append(read)
-    rates = {
-        link: max(r.event.bytes / r.seconds for r in reads if r.event.state == DONE)
-        for link, reads in links.items()
-        if any(r.event.state == DONE for r in reads)
-    }
+    done = ([r.event.bytes / r.seconds for r in reads if r.event.state == DONE] for reads in links.values())
     # Bytes on the wire for the yardstick, and bytes of weights for the suspect: deltas then accuse nobody.
-    usual = statistics.median_high(rates.values()) if rates else 0.0
+    usual = statistics.median_high([max(rates) for rates in done if rates] or [0.0])
     limit = max(_FLOOR, usual / _FACTOR)
     slow: dict[tuple[Actor, Actor], list[_Read]] = {}
     fast: set[Actor] = set()
@@ -68,9 +64,8 @@ def _reads(story: Story, reader: Actor) -> Iterator[_Read]:
         if source is None or end <= event.start:
             continue
         if event.state != DONE:
-            stopped = source.dump and source.dump.whole and not source.speaks_for(end)
-            lost = any(kind_of(a) in ("died", "frozen") and a.gone < end + a.lease for a in (source, reader))
-            if stopped or lost or source.team != TRAINER or event.cause == "silent":
+            lost = any(a.loss in ("died", "frozen") and a.gone < end + a.lease for a in (source, reader))
+            if source.stopped_by(end) or lost or source.team != TRAINER or event.cause == "silent":
                 continue
         size = sum(e.size for e in by_version[event.version] if e.start < end and ending(e) > event.start)
         yield _Read(reader, source, event, end - event.start, size)

@@ -3,124 +3,13 @@
 import functools
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from resilience._membership import (
-    TRAINER,
-    Cause,
-    MemberDump,
-    MemberEvent,
-    MemberRecord,
-    Reason,
-    Stamp,
-    is_group,
-)
-from transport._link import LEASE
+from resilience._membership import TRAINER, Cause, MemberDump, MemberEvent, Reason, Stamp, is_group
 from transport._runtime.recorder import DONE, FAILED
 
-CALLS = ("publish", "wait", "wait_for", "linger", "ask", "apply", "discard")  # what the user's code does
-_LATE = 1.0  # seconds by which a dump may be overdue on a busy host
-_PRESENT = Reason(None, "")
-
-
-def ending(event: MemberEvent) -> float:
-    return math.inf if event.end is None else event.end
-
-
-def stamp_of(event: MemberEvent) -> Stamp:
-    return Stamp(event.run or 0, event.version or 0)
-
-
-@dataclass(eq=False)
-class Actor:
-    """A member, whether or not it has left a dump."""
-
-    id: str
-    team: str
-    rank: int | None
-    world_size: int
-    joined: float
-    dump: MemberDump | None = None
-    gone: float = math.inf
-    why: Reason = _PRESENT
-    reached: list[tuple[float, Stamp]] = field(default_factory=list)
-    """When it was known to have published or applied each version."""
-
-    @property
-    def label(self) -> str:
-        if not self.id and self.rank is None:  # the evidence does not say which
-            return f"a rank of group {self.team!r}" if self.generates else "a trainer rank"
-        return MemberRecord(self.id, self.team, self.rank, self.world_size).label
-
-    @property
-    def generates(self) -> bool:
-        return is_group(self.team)
-
-    @property
-    def duplicate(self) -> bool:
-        """It never had the rank that it claimed, so it says nothing about the one that has."""
-        close = self.last("close")
-        return (close.cause if close else self.cause) == Cause.DUPLICATE
-
-    @property
-    def cause(self) -> str | None:
-        return self.why.cause
-
-    @property
-    def level(self) -> Stamp | None:
-        return max((stamp for _, stamp in self.reached), default=None)
-
-    @property
-    def last_sign(self) -> float:
-        return self.dump.header.now if self.dump else self.joined
-
-    @property
-    def lease(self) -> float:
-        return self.dump.header.owner.lease if self.dump else LEASE
-
-    @functools.cached_property
-    def last_work(self) -> float:
-        """When it began the last publish or apply that succeeded."""
-        return max((e.start for e in self.events("publish", "apply") if e.state == DONE), default=-math.inf)
-
-    @functools.cached_property
-    def _by_kind(self) -> dict[str, list[MemberEvent]]:
-        found = defaultdict(list)
-        for event in self.dump.events if self.dump else ():
-            found[event.kind].append(event)
-        return found
-
-    def events(self, *kinds: str, until: float = math.inf) -> list[MemberEvent]:
-        """In the order of their ends, with the open ones last."""
-        found = [e for kind in kinds for e in self._by_kind.get(kind, ()) if e.start <= until]
-        return sorted(found, key=lambda event: (ending(event), event.seq))
-
-    def last(self, *kinds: str, until: float = math.inf) -> MemberEvent | None:
-        return next(reversed(self.events(*kinds, until=until)), None)
-
-    def speaks_for(self, time: float) -> bool:
-        """Whether what its dump lacks had not happened by then."""
-        if self.dump is None or not self.dump.whole:
-            return False
-        header = self.dump.header
-        return header.closed or time <= header.now + header.interval + _LATE
-
-    def shares_process(self, other: "Actor") -> bool:
-        a, b = self.dump, other.dump
-        return bool(a and b and (a.header.host, a.header.pid) == (b.header.host, b.header.pid))
-
-
-@dataclass(frozen=True)
-class Finding:
-    """Something that went wrong. Whether it is a first cause is decided later, among all of them."""
-
-    actor: Actor
-    time: float
-    reason: str
-    kind: str
-    weak: bool = False  # it counts only if nothing else explains the trouble
+from .actor import PRESENT, Actor, ending, stamp_of
 
 
 class Story:
@@ -129,7 +18,8 @@ class Story:
         self.end = max((dump.header.now for dump in dumps), default=0.0)
         self.actors: dict[str, Actor] = {}
         self.completed: dict[Stamp, float] = {}
-        self.views: dict[str, list[MemberEvent]] = defaultdict(list)
+        self.views: dict[str, list[MemberEvent]] = defaultdict(list)  # by team, those that were active
+        self.run = 0  # the trainer's latest
         self.setbacks: list[MemberEvent] = []
         for dump in sorted(dumps, key=lambda d: (d.whole, d.header.now)):  # of two copies, the better stays
             owner, start = dump.header.owner, min((e.start for e in dump.events), default=dump.header.now)
@@ -145,6 +35,8 @@ class Story:
         for actor in sorted(self.actors.values(), key=lambda actor: actor.joined):
             if not actor.duplicate:
                 self.teams[actor.team].append(actor)
+        self.groups = [team for team in self.teams if is_group(team)]
+        self.trainers = self.teams[TRAINER]
         self._credit([event for event, _ in heard])
         self.last_work = max((actor.last_work for actor in self.actors.values()), default=-math.inf)
         for actor, _ in accounts:
@@ -152,9 +44,8 @@ class Story:
 
     def cohort(self, team: str) -> tuple[list[Actor], list[int]]:
         """The members that last made up a team, or are about to, and the ranks that it still lacks."""
-        members = self.teams.get(team, [])
-        view = next((view for view in reversed(self.views.get(team, [])) if view.state == "active"), None)
-        seated = [self.actors[i] for i in view.names if i in self.actors] if view else []
+        members, views = self.teams[team], self.views[team]
+        seated = [self.actors[i] for i in views[-1].names if i in self.actors] if views else []
         fresh = [a for a in members if a not in seated and a.rank is not None and a.gone == math.inf]
         if seated and not (fresh and any(a.gone < fresh[-1].joined for a in seated)):
             return seated, []
@@ -165,19 +56,27 @@ class Story:
         cohort = [ranks[rank] for rank in sorted(ranks) if rank < size]
         return cohort, [rank for rank in range(min(size, 1 << 16)) if rank not in ranks]
 
+    def excused_from(self, team: str) -> float:
+        """When a loss among its ranks, or that of the store, ended its duties."""
+        ranks = self.cohort(team)[0]
+        times = [a.struck for a in ranks if a.loss not in (None, "symptom")]
+        times += [a.gone for a in ranks if a.cause in (Cause.OVERDUE, Cause.EXCLUDED)]
+        return min(self.end, self.outage.start if self.outage else math.inf, *times)
+
     def head(self, until: float) -> Stamp | None:
         return max((stamp for stamp, at in self.completed.items() if at <= until), default=None)
 
     def elastic(self, team: str) -> bool:
-        sizes = {len(view.names) for view in self.views.get(team, []) if view.state == "active"}
-        declared = any(a.dump and a.dump.header.owner.elastic for a in self.teams.get(team, []))
+        sizes = {len(view.names) for view in self.views[team]}
+        declared = any(a.dump and a.dump.header.owner.elastic for a in self.teams[team])
         return declared or (team != TRAINER and len(sizes) > 1)
 
     def seat(self, actor: Actor) -> int | None:
         """Its place in the last layout that it was part of."""
-        views = [v for v in self.views.get(actor.team, []) if v.state == "active" and actor.id in v.names]
+        views = [v for v in self.views[actor.team] if actor.id in v.names]
         return views[-1].names.index(actor.id) if views else actor.rank
 
+    @functools.cached_property
     def outage(self) -> MemberEvent | None:
         """The loss of the store, if most of those who stayed never got it back."""
         lasts = [a.last("store") for a in self.actors.values() if a.last_sign > self.end - 2]
@@ -196,14 +95,17 @@ class Story:
                     if actor.gone == math.inf:
                         actor.gone, actor.why = event.start, event.reason
                 elif (witness, actor) in mourned:  # it was the store that had been away
-                    actor.gone, actor.why = math.inf, _PRESENT
+                    actor.gone, actor.why = math.inf, PRESENT
                 elif event.state == "joined" and not actor.dump:
                     actor.rank, actor.world_size = new.rank, new.world_size
             elif event.kind == "complete":
                 self.completed.setdefault(stamp_of(event), event.start)
             elif event.kind == "view" and witness and (key := (event.epoch, event.names)) not in views:
                 views.add(key)
-                self.views[witness.team].append(event)
+                if witness.team == TRAINER:
+                    self.run = max(self.run, event.run or 0)
+                if event.state == "active":
+                    self.views[witness.team].append(event)
             elif event.kind == "progress" and event.state == FAILED:
                 self.setbacks.append(event)
 
@@ -217,7 +119,7 @@ class Story:
                 said.setdefault((event.team, stamp_of(event)), event.start)
         said |= {(TRAINER, stamp): at for stamp, at in self.completed.items()}
         for (team, stamp), at in said.items():
-            for actor in self.teams.get(team or TRAINER, []):
+            for actor in self.teams[team or TRAINER]:
                 if actor.joined <= at < actor.gone + 0.5:
                     actor.reached.append((at, stamp))
         for actor in self.actors.values():

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from resilience._membership import MemberEvent
 from transport._runtime.recorder import CANCELLED, OPEN, TIMEOUT
 
-from .story import CALLS, Actor, ending
+from .actor import Actor, ending
 
 PATIENCE = 2.0  # seconds, while somebody waits
 LONG_PATIENCE = 30.0  # while nobody does
@@ -35,13 +35,6 @@ def unanswered(
         for event in actor.events(*kinds, until=until)
         if event.state in (OPEN, TIMEOUT, CANCELLED) and min(ending(event), actor.last_sign) > since
     ]
-
-
-def waits(actor: Actor, until: float) -> MemberEvent | None:
-    """The call that it was in at that time, or that had last failed to return what it wanted."""
-    last = actor.last(*CALLS, until=until)
-    waiting = last and (ending(last) > until or last.state in (TIMEOUT, CANCELLED))
-    return last if waiting else None
 
 
 def provably(laggards: list[Actor], until: float) -> tuple[list[Actor], list[Actor]]:

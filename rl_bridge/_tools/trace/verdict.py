@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import msgspec
 
@@ -11,10 +10,11 @@ from transport._runtime.recorder import OPEN, TIMEOUT
 
 from ..._job import plain
 from . import clocks
-from .causes import Causes, causes
+from .actor import Actor, ending
+from .causes import Case, judge
 from .evidence import Evidence
-from .story import Actor, Story, ending
-from .timeouts import PATIENCE, waits
+from .story import Story
+from .timeouts import PATIENCE
 
 _SHOWN = 12  # lines under each heading
 _CALLS = {"ask": "sync() or fetch()", "wait": "wait()", "wait_for": "wait_for()", "linger": "its exit"}
@@ -35,22 +35,14 @@ class Verdict(msgspec.Struct, frozen=True):
     notes: list[str]
 
 
-@dataclass(frozen=True)
-class Case:
-    """One job, and what was found in it."""
-
-    story: Story
-    causes: Causes
-
-
 def cases(evidence: Evidence) -> tuple[list[Case], list[str]]:
     """The latest job and any that ran beside it, with notes on the others."""
     members = [dump for dump in evidence.dumps if dump.header.owner.team is not None]
     asked = evidence.listed is not None
     jobs = [members] if asked else clocks.jobs(members)
+    live = [job for job in jobs if any(dump.header.owner.id in evidence.running for dump in job)]
     notes = []
     if len(jobs) > 1:
-        live = [job for job in jobs if any(dump.header.owner.id in evidence.running for dump in job)]
         began = clocks.span(jobs[0])[0]
         current = live or [job for job in jobs if clocks.span(job)[1] >= began]
         if len(current) < len(jobs):
@@ -60,16 +52,15 @@ def cases(evidence: Evidence) -> tuple[list[Case], list[str]]:
         jobs = current
     found = []
     for job in jobs:
-        running = asked or any(dump.header.owner.id in evidence.running for dump in job)
-        story = Story(clocks.aligned(job, simultaneous=asked), evidence.listed or [], running=running)
-        found.append(Case(story, causes(story)))
+        dumps = clocks.aligned(job, simultaneous=asked)
+        found.append(judge(Story(dumps, evidence.listed or [], running=asked or bool(live))))
     return found, notes
 
 
 def verdict(evidence: Evidence, found: list[Case], notes: list[str]) -> Verdict:
-    culprits = [_entry(c.story, f.actor, f.reason) for c in found for f in c.causes.first]
-    followed = [_entry(c.story, f.actor, f.reason) for c in found for f in c.causes.followed]
-    healed = [_entry(c.story, f.actor, f.reason) for c in found for f in c.causes.healed]
+    culprits = [_entry(c.story, f.actor, f.reason) for c in found for f in c.first]
+    followed = [_entry(c.story, f.actor, f.reason) for c in found for f in c.followed]
+    healed = [_entry(c.story, f.actor, f.reason) for c in found for f in c.healed]
     waiting = [entry for case in found for entry in _waiting(case)]
     notes = [*(n for case in found for n in _notes(case, evidence)), *notes, *evidence.problems]
     notes += [note for dump in evidence.dumps if dump.header.owner.team is None for note in _channel(dump)]
@@ -85,9 +76,9 @@ def _entry(story: Story, actor: Actor, reason: str) -> Entry:
 
 
 def _waiting(case: Case) -> Iterator[Entry]:
-    story, first = case.story, case.causes.first
+    story, first = case.story, case.first
     for actor in story.actors.values() if first else ():
-        call = waits(actor, math.inf) or waits(actor, story.end)
+        call = actor.waits(math.inf) or actor.waits(story.end)
         if not call or call.kind == "apply" or any(actor is f.actor for f in first):
             continue
         if ending(call) < min(f.time for f in first):
@@ -95,22 +86,16 @@ def _waiting(case: Case) -> Iterator[Entry]:
         if not any(not f.actor.generates or not actor.generates or f.actor.team == actor.team for f in first):
             continue  # one group never waits for another
         seconds, where = min(ending(call), actor.last_sign) - call.start, _CALLS.get(call.kind, "publish()")
-        verb = (
-            "has waited"
-            if call.state == OPEN
-            else "timed out after"
-            if call.state == TIMEOUT
-            else "gave up after"
-        )
+        verb = {OPEN: "has waited", TIMEOUT: "timed out after"}.get(call.state, "gave up after")
         version = "" if call.version is None else f" for version {call.version}"
         yield _entry(story, actor, f"{actor.label} {verb} {seconds:.1f} s in {where}{version}")
 
 
 def _notes(case: Case, evidence: Evidence) -> Iterator[str]:
     story = case.story
-    if (outage := story.outage()) and story.end - outage.start > PATIENCE:
+    if (outage := story.outage) and story.end - outage.start > PATIENCE:
         yield f"the members have been without their store for {story.end - outage.start:.1f} s: {outage.detail}"
-    if stopped := case.causes.stopped:
+    if stopped := case.stopped:
         yield f"the job was stopped from outside, beginning with {stopped[0].actor.label}"
     if evidence.listed is None and (absent := [a.label for a in story.actors.values() if a.dump is None]):
         yield f"there is no dump of {', '.join(absent[:_SHOWN])}{' and others' if absent[_SHOWN:] else ''}"
