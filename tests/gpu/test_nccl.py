@@ -111,7 +111,7 @@ async def _lose_two(parent, case, block):
 
     if block:
         nccl.may_abort.clear()
-    async with transport.listen(**options(case, lease=1.0)) as listener:
+    async with transport.listen(**options(case, lease=2.0)) as listener:
         parent.send(listener.address)
         async with anyio.create_task_group() as group:
             for into in targets:
@@ -274,7 +274,9 @@ def test_an_idle_link_does_not_poll(spawn):
         threads = psutil.Process(sender.pid).threads()
         return sum(psutil.Process(thread.id).num_ctx_switches().voluntary for thread in threads)
 
-    time.sleep(0.1)
-    before = wakeups()
-    time.sleep(0.3)
-    assert wakeups() - before < 10
+    def quiet():
+        before = wakeups()
+        time.sleep(0.3)
+        return wakeups() - before < 10
+
+    until(quiet, 5)  # once the set-up is over

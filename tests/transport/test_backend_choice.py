@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 import transport
+from tests.procs import until
 from tests.transport.local import MIB, channel, full, still_serves
 
 pytestmark = pytest.mark.anyio
@@ -149,4 +150,4 @@ async def test_refused_shared_memory_falls_back_and_says_why(module, call, code,
     assert all(os.strerror(code) in reason for reason in reasons)
     with pytest.raises(transport.BackendUnavailable, match=os.strerror(code)):
         await channel(backend="shm").__aenter__()
-    assert psutil.Process().num_fds() <= before
+    until(lambda: psutil.Process().num_fds() <= before)

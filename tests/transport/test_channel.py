@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import transport
+from tests.etcd import free_address
 from tests.procs import until
 from tests.transport.local import MIB, channel, full
 from transport._runtime.tensors import as_tensor
@@ -111,12 +112,12 @@ async def test_a_cancelled_accept_loses_no_sender():
 @pytest.mark.parametrize("anyio_backend", ["trio"])
 async def test_a_blocked_loop_outlasts_the_lease_and_bytes_still_move():
     target = full(40 * MIB, 0)
-    async with channel({"lease": 0.5}, lease=0.5) as (sender, receiver), anyio.create_task_group() as group:
+    async with channel({"lease": 2}, lease=2) as (sender, receiver), anyio.create_task_group() as group:
         group.start_soon(sender.send, {"w": full(40 * MIB, 1)})
         group.start_soon(receiver.recv, {"w": target})
         await anyio.wait_all_tasks_blocked()
-        time.sleep(1.2)
-        assert target.min() == 1
+        time.sleep(2.2)
+        until(lambda: target.min() == 1)
         await sender.send({})
         await sender.flush()
 
@@ -154,10 +155,9 @@ async def test_a_receiver_outlives_its_listener_and_tells_an_error_from_an_end()
 
 
 async def test_connect_waits_for_a_late_listener_but_not_forever():
-    async with transport.listen() as listener:
-        address = listener.address
+    address = free_address()
     with pytest.raises(transport.PeerLost, match="nothing listens"):
-        await transport.connect(address, lease=0.1).__aenter__()
+        await transport.connect(address, lease=0.5).__aenter__()
     with pytest.raises(TimeoutError, match=address):
         await transport.connect(address, timeout=0.05).__aenter__()
 

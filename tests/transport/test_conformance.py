@@ -33,8 +33,8 @@ def start(request, spawn):
 
 @pytest.fixture
 def pair(start):
-    def both(sending, receiving, *args, **options):
-        sender, receiver = start(sending, *args, **options), start(receiving, *args, **options)
+    def both(sending, receiving, *args, leases=(PATIENT, PATIENT)):
+        sender, receiver = start(sending, *args, lease=leases[0]), start(receiving, *args, lease=leases[1])
         assert sender.recv() == "loaded"
         sender.send(receiver.recv())
         return sender, receiver
@@ -260,7 +260,8 @@ async def _signal_in_mid_transfer(end):
 @pytest.mark.parametrize("side", ["sender", "receiver"])
 @pytest.mark.parametrize(("number", "lease"), [(signal.SIGKILL, PATIENT), (signal.SIGSTOP, SHORT_LEASE)])
 def test_a_peer_killed_or_frozen_in_mid_transfer_is_lost(pair, side, number, lease):
-    sender, receiver = pair(_flood, _signal_in_mid_transfer, lease=lease)
+    leases = (PATIENT, lease) if side == "sender" else (lease, PATIENT)  # the survivor's finds the silence
+    sender, receiver = pair(_flood, _signal_in_mid_transfer, leases=leases)
     victim, survivor = (sender, receiver) if side == "sender" else (receiver, sender)
     struck = receiver.ask((victim.pid, number))
     assert survivor.recv(timeout=30) - struck < SHORT_LEASE + 3  # with room for a busy machine

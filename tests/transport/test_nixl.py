@@ -84,7 +84,7 @@ def _lose_a_reader(parent, address):
     async def main():
         async with channel(backend="nixl") as (other, receiver):
             with pytest.raises(transport.PeerLost):
-                async with transport.connect(address, backend="nixl", lease=1) as sender:
+                async with transport.connect(address, backend="nixl", lease=1.5) as sender:
                     await sender.send({"w": full(SIZE * MIB, 1)})
             del sender
             gc.collect()
@@ -99,8 +99,10 @@ def _lose_a_reader(parent, address):
 
 
 def _freeze_before_reading(parent):
+    """An idle channel starts NIXL beforehand, which can take longer than the source's lease."""
+
     async def main():
-        async with transport.listen(backend="nixl") as listener:
+        async with channel(backend="nixl"), transport.listen(backend="nixl") as listener:
             parent.send(listener.address)
             async with await listener.accept() as receiver:
                 with pytest.raises(transport.PeerLost):
@@ -115,6 +117,7 @@ def test_a_source_survives_a_read_that_comes_after_it_has_given_up_the_link(spaw
     reader = spawn(_freeze_before_reading, env=OVER_TCP)
     source = spawn(_lose_a_reader, reader.recv(), env=OVER_TCP)
     assert source.recv() == "lost"
+    reader.wait_until_frozen()
     reader.thaw()
     reader.recv()
     assert source.ask("go on") == [7, 7, 7]

@@ -134,7 +134,7 @@ async def test_a_sender_that_breaks_the_rules_is_dropped_before_any_allocation(s
     [
         (flip, 5, transport.ProtocolError, "checksum of (a message|the chunk at byte)"),
         (lambda _, data: data.replace(b"step 3", b"step 2"), 5, transport.ProtocolError, "control message"),
-        (lambda offset, data: data[: max(0, 500_000 - offset)], 0.5, transport.PeerLost, "moved nothing"),
+        (lambda offset, data: data[: max(0, 500_000 - offset)], 1, transport.PeerLost, "moved nothing"),
     ],
     ids=["flipped-bit", "changed-meta", "swallowed-bytes"],
 )

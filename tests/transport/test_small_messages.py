@@ -206,10 +206,14 @@ def test_blocking_iteration_ends_with_the_sender_and_an_error_does_not_pass_for_
 
 
 def _interrupt_calls(parent):
+    def press():
+        until(lambda: signal.getsignal(signal.SIGINT) is not signal.default_int_handler)  # the call has begun
+        os.kill(os.getpid(), signal.SIGINT)
+
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with _blocking_channel() as (sender, receiver):
         for call in (receiver.recv, lambda: sender.send({"w": full(1, 1).expand(64 * MIB)})):
-            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+            threading.Timer(0.05, press).start()
             start = time.monotonic()
             with pytest.raises(KeyboardInterrupt):
                 call()

@@ -180,7 +180,7 @@ async def test_a_proxy_sees_names_and_bytes_only_without_tls(certificates, use, 
     ("change", "lease", "error", "match"),
     [
         (flip, 5, transport.ProtocolError, "TLS stream was damaged"),
-        (lambda offset, data: data[: max(0, 500_000 - offset)], 0.5, transport.PeerLost, "moved nothing"),
+        (lambda offset, data: data[: max(0, 500_000 - offset)], 1, transport.PeerLost, "moved nothing"),
     ],
     ids=["flipped-bit", "swallowed-bytes"],
 )

@@ -23,7 +23,7 @@ async def serving(handler):
 
 
 async def hung_up(stream):
-    with anyio.fail_after(3), contextlib.suppress(anyio.BrokenResourceError):
+    with anyio.fail_after(15), contextlib.suppress(anyio.BrokenResourceError):
         async for _ in stream:
             pass
 

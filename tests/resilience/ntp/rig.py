@@ -25,6 +25,7 @@ class Run:
     changes: tuple = ()
     clip: float | None = None
     options: dict = field(default_factory=dict)
+    stalled: tuple = ()  # the seats that have a short lease
     whole_at: int | None = None  # before this step, a reduced job waits for its replacements
     reached: Path | None = None  # made at that step
 
@@ -79,6 +80,8 @@ class Rank:
         arm("vote.starting", lambda: self.reach("commit: not begun"))
         arm("vote.last_sum", lambda: self.reach("commit: others may have finished"))
         options = {"bucket_bytes": 6000, "timeout": 60, "batch": BATCH} | run.options
+        if (replica, rank) in run.stalled:
+            options["lease"] = 2
         splits = models.splits(self.config)
         self.trainer = ntp.Trainer(
             url, splits, self.build, degrees=run.degrees, replica=replica, rank=rank, **options

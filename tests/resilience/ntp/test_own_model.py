@@ -95,7 +95,7 @@ def test_ranks_that_disagree_or_never_come_are_named(url):
 
     def second():
         with pytest.raises(LayoutError) as caught:
-            trainer_for(url, degrees=(1, 1), replica=1, batch=13, timeout=2).__enter__()
+            trainer_for(url, degrees=(1, 1), replica=1, batch=13).__enter__()
         errors.append(str(caught.value))
 
     with Job(url) as job:

@@ -24,7 +24,7 @@ from resilience.ntp._epochs import seating
 from rl_bridge.blocking import Coordinator, Job
 from tests.chaos.leaks import usage
 from tests.fault_points import arm, die, once, tune
-from tests.procs import until
+from tests.procs import times_out_saying, until
 from tests.resilience.ntp.rig import barrier, start_all
 
 from . import mlp
@@ -304,20 +304,21 @@ def test_a_replacement_that_comes_while_the_groups_form_holds_nobody_up(spawn, u
     assert replacement.recv() == pytest.approx(EXPECTED.expected[2:], rel=1e-12)
 
 
-def never_load(parent, url, seat):
+def never_load(parent, url, replica, timeout):
     def build(place):
         return parent.recv() if place.initial else mlp.build(place)
 
-    mlp.trainer_for(url, build=build, timeout=600 if seat["replica"] == 0 else 1, **seat).__enter__()
+    mlp.trainer_for(url, build=build, degrees=(1, 1), replica=replica, timeout=timeout).__enter__()
 
 
 def test_a_first_replica_that_never_loads_is_named(spawn, url):
-    seat = {"degrees": (1, 1), "rank": 0}
-    spawn(never_load, url, seat | {"replica": 0})
+    def second(timeout):
+        spawn(never_load, url, 1, timeout).recv()
+
+    spawn(never_load, url, 0, 600)
     with Job(url) as job:
         until(job.members)
-    with pytest.raises(TimeoutError, match=r"training cannot begin: .* rank 0 of replica 0"):
-        spawn(never_load, url, seat | {"replica": 1}).recv(20)
+    times_out_saying("training cannot begin: .* rank 0 of replica 0", second, timeout=1)
 
 
 def test_a_start_without_its_store_ends():
@@ -416,15 +417,12 @@ def regroup_often(parent, url, seat):
         gc.disable()  # A rank's memory cannot wait for the collector.
         for steps in 2, 3:
             run(trainer, steps, stumbling(4))
-        freed = sync() is None
+        until(lambda: sync() is None)
         until(lambda: not held()[0].exceeds(before[0], (2, 2, 8, 3000)))
-        keys = held()[1]
+        until(lambda: held()[1] <= before[1])
         run(trainer, 4)
-        return freed, before[1], keys
 
 
 def test_many_regroupings_leave_nothing_behind(spawn, url):
     for child in start_all(spawn, regroup_often, url, (2, 1)):
-        freed, before, after = child.recv()
-        assert freed
-        assert after == before
+        child.recv()

@@ -12,6 +12,7 @@ import pytest
 
 from resilience import Dropped, RunFinished, ntp
 from rl_bridge.blocking import Coordinator, Job
+from tests.etcd import free_address
 from tests.fault_points import freeze
 from tests.procs import until
 from tests.resilience.ntp.rig import Rank, Run, after, assert_matches, start, train
@@ -98,7 +99,7 @@ def test_a_replica_below_min_degree_sits_out_and_returns(spawn, url):
 
 
 def test_a_frozen_rank_that_wakes_after_the_job_has_ended_is_told(spawn, url):
-    run = Run((2, 2), 6, options={"lease": 2})
+    run = Run((2, 2), 6, stalled=((0, 1),))
     children = start(spawn, url, run, {(0, 1): ("backward", 2, freeze)})
     frozen = children.pop((0, 1))
     assert_matches(run, [child.recv() for child in children.values()])
@@ -181,7 +182,7 @@ def report_and_wait(me):
 
 def test_training_goes_on_without_the_store_and_recovers_once_it_is_back(spawn):
     run = Run((2, 2), 8, options={"lease": 2})
-    with Coordinator() as coordinator:
+    with Coordinator(free_address()) as coordinator:
         url = coordinator.url
         faults = {(0, 0): ("forward", 1, report_and_wait), (1, 1): ("backward", 4)}
         children = start(spawn, url, run, faults)
@@ -194,7 +195,7 @@ def test_training_goes_on_without_the_store_and_recovers_once_it_is_back(spawn):
 
 @pytest.mark.parametrize("stalled", [[(0, 1)], [(0, 0), (0, 1), (1, 0), (1, 1)]], ids=["one", "all"])
 def test_ranks_that_were_dropped_for_a_stall_train_on(spawn, url, tmp_path, stalled):
-    run = Run((2, 2), 8, whole_at=6, reached=tmp_path / "reached", options={"lease": 2})
+    run = Run((2, 2), 8, whole_at=6, reached=tmp_path / "reached", stalled=tuple(stalled))
     children = start(spawn, url, run, dict.fromkeys(stalled, ("between steps", 2, freeze)))
     until(lambda: all(psutil.Process(children[s].pid).status() == psutil.STATUS_STOPPED for s in stalled), 60)
     with Job(url) as job:

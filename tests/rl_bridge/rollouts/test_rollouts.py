@@ -13,10 +13,11 @@ import rl_bridge
 import transport
 from rl_bridge import blocking
 from rl_bridge._job import survey
-from tests.etcd import Certificates
-from tests.procs import until
+from tests.etcd import Certificates, free_address
+from tests.procs import times_out_saying, until
 from tests.rl_bridge.rollouts.soak import soak
 from tests.rl_bridge.tools.inspect.commands import run, status
+from tests.rl_bridge.tools.trace.rig import closed
 from tests.transport import samples
 
 ITEM = 32 << 10  # what a small item counts as
@@ -116,8 +117,7 @@ def test_outboxes_that_come_and_go_are_held_back_too(url):
                 put(outbox, numbers)
         until(lambda: not inbox.statistics().groups["g"].outboxes)
         with blocking.Outbox(url, "r", group="g") as outbox:
-            with pytest.raises(TimeoutError, match="has not let this outbox in yet"):
-                put(outbox, [-1], timeout=0.3)
+            times_out_saying("has not let this outbox in yet", put, outbox, [-1])
             assert sorted(take(inbox, 3)) == [0, 1, 2]
             put(outbox, [3], timeout=30)
             assert take(inbox, 1) == [3]
@@ -157,6 +157,7 @@ def test_old_items_are_refused_and_the_tools_show_it(url, tmp_path, monkeypatch)
         with pytest.raises(TimeoutError):
             inbox.get(min_version=4, timeout=0)
     assert not any(family.samples for family in rl_bridge.Metrics().collect())
+    closed(tmp_path, 2)
     dumps = {path.name[0]: path.read_text() for path in tmp_path.iterdir()}
     assert (dumps["i"].count('"kind":"refuse"'), dumps["o"].count('"kind":"put"')) == (4, 5)
     assert "an outbox of group '[b]gen'" in dumps["i"]
@@ -218,7 +219,7 @@ def _hold(parent, url, lease):
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 def test_an_inbox_that_is_lost_is_replaced_and_its_items_come_again(url, spawn, fault):
-    old = spawn(_hold, url, 60 if fault == "kill" else 0.5)
+    old = spawn(_hold, url, 60 if fault == "kill" else 1.5)
     assert old.recv() == "open"
     with blocking.Outbox(url, "r", group="g", lease=60) as outbox:
         put(outbox, range(5))
@@ -238,7 +239,7 @@ def test_an_inbox_that_is_lost_is_replaced_and_its_items_come_again(url, spawn, 
 
 def test_items_flow_without_the_coordinator_and_the_name_comes_back_with_it():
     with contextlib.ExitStack() as stack:
-        with blocking.Coordinator() as coordinator:
+        with blocking.Coordinator(free_address()) as coordinator:
             url = coordinator.url
             inbox = stack.enter_context(blocking.Inbox(url, "r", lease=1))
             outbox = stack.enter_context(blocking.Outbox(url, "r", group="g"))

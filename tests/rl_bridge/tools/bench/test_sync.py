@@ -99,7 +99,7 @@ def slow_and_greedy(rank):
 
     def sync(version):
         real(version)
-        if rank.index == 3:
+        if rank.index == 3 and version > WARM_UP:
             paused = rank.now()
             time.sleep(0.1)
             threading.Thread(target=spin).start()
@@ -112,7 +112,7 @@ def slow_and_greedy(rank):
 
 
 def test_time_and_memory_are_charged_to_the_right_rank(supervisor):
-    run = measure(Bench(supervisor), workload.synthetic(4096, 4, 2, 2), slow_and_greedy, costs=True)
+    run = measure(Bench(supervisor, rounds=3), workload.synthetic(4096, 4, 2, 2), slow_and_greedy, costs=True)
     assert run.seconds > run.blocked[3] >= 0.1
     assert [round(extra / (64 * MIB)) for extra in run.extra_bytes] == [0, 1, 0, 0]
     assert len(run.local_copy) == 4

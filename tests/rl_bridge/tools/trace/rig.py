@@ -31,6 +31,15 @@ def refusal(*arguments):
     return result.stderr
 
 
+def closed(directory, count):
+    """Wait for so many last dumps. Leaving waits only a second for the disk."""
+
+    def dumps():
+        return [read_dump(path.read_bytes()) for path in directory.glob(f"*{format.SUFFIX}")]
+
+    until(lambda: sum(dump.header.closed for dump in dumps()) == count)
+
+
 def named(found):
     return sorted(((c["group"], c["rank"]) for c in found["culprits"]), key=str)
 

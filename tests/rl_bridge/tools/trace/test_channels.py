@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import transport
-from tests.rl_bridge.tools.trace.rig import trace
+from tests.rl_bridge.tools.trace.rig import closed, trace
 
 pytestmark = pytest.mark.anyio
 
@@ -73,6 +73,7 @@ async def test_a_frozen_receiver_leaves_messages_pending_and_its_death_is_traced
     with pytest.raises(transport.PeerLost):
         await send()
     assert seen == [(2, 32, 1)]
+    closed(tmp_path, 1)
     (note,) = trace(tmp_path, "--json")["notes"]
     assert note.startswith("the sender in process")
     assert address in note

@@ -8,16 +8,19 @@ import torch
 from resilience import LayoutError
 from rl_bridge import blocking
 from tests.etcd import free_ports
-from tests.procs import until
+from tests.procs import times_out_saying, until
 from tests.rl_bridge.actors import everyone, full
 from tests.rl_bridge.tools.inspect.commands import status
 from tests.rl_bridge.tools.trace.rig import LONG, Job, judged, named, refusal, trace
 
 
-def start(job, lease=LONG, **options):
-    """Two trainer ranks, and groups of two ranks and of one, all at version 1."""
+def start(job, lease=LONG, warm=False, **options):
+    """Two trainer ranks, and groups of two ranks and of one, all at version 1. `lease` is the first generator's."""
     trainers = job.trainers(2, lease=LONG, **options)
-    a, b = job.group("a", 2, lease=lease, **options), job.group("b", lease=LONG, **options)
+    a = job.group("a", 2, [0], lease=lease, **options) + job.group("a", 2, [1], lease=LONG, **options)
+    b = job.group("b", lease=LONG, **options)
+    if warm:
+        step(trainers, a + b, 0)
     step(trainers, a + b, 1)
     return trainers, a, b
 
@@ -91,6 +94,8 @@ def test_a_frozen_rank_is_found_before_its_lease_ends(job):
     b[0].sync(2)
     times_out(trainers[0], "wait")
     for source in job.url, job.directory:
+        if source is job.directory:
+            job.settle()
         found = trace(source, "--json", "--timeout", 2)
         assert named(found) == [("a", 1)], found
         assert "frozen" in found["culprits"][0]["reason"], found
@@ -109,7 +114,7 @@ def test_a_slow_link(job, end):
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_trainer_rank_that_never_publishes(job, rank):
-    trainers, a, b = start(job)
+    trainers, a, b = start(job, warm=True)  # or a slow first publish would pass for the rank's usual lag
     trainers[1 - rank].publish(2)
     a[0].start("sync", 2)
     a[1].start("sync", 2)
@@ -237,9 +242,7 @@ def test_the_death_of_the_rank_that_hosts_the_coordinator(spawn, tmp_path):
     trainers[0].kill()
     trainers[1].publish(2)
     for remote, call in (trainers[1], "wait"), *((group, "sync") for group in groups):
-        with pytest.raises(TimeoutError, match="trainer rank 0 has died") as caught:
-            remote.call(call, timeout=1)
-        assert "late" not in str(caught.value)
+        assert "late" not in times_out_saying("trainer rank 0 has died", remote.call, call)
     assert all(words in refusal(job.url, "--timeout", 0.3) for words in ("trainer rank 0", "trace DIR"))
     job.settle()
     found = trace(job.directory, "--json")

@@ -18,7 +18,7 @@ from resilience._membership import Cause, MemberEvent, read_dump
 from rl_bridge import blocking
 from rl_bridge._tools.trace.evidence import Evidence
 from tests import ROOT
-from tests.rl_bridge.tools.trace.rig import LONG, named, refusal, trace
+from tests.rl_bridge.tools.trace.rig import LONG, closed, named, refusal, trace
 from transport._runtime.recorder import format
 
 RECORDED = Path(__file__).with_name("format-1")
@@ -130,11 +130,13 @@ def test_an_odd_name_and_two_jobs_in_one_directory(url, tmp_path, monkeypatch):
     group = "[red]/../$(x) " + "é" * 180
     with pytest.raises(LayoutError):
         in_one_process(url, group, 5)
+    closed(tmp_path, 3)
     assert named(trace(tmp_path, "--json")) == [(group, 0)]
     assert group in trace(tmp_path)
     names = sorted(path.name.split(".")[0] for path in tmp_path.rglob("*"))
     assert names == ["rank-0-of-group-good", "rank-0-of-group-red-x", "trainer-rank-0"]
     in_one_process(url, group, 4)
+    closed(tmp_path, 6)
     found = trace(tmp_path, "--json")
     assert named(found) == []
     assert "earlier" in found["notes"][0]
@@ -162,4 +164,5 @@ def test_the_words_of_a_members_own_error_do_not_move_the_blame(url, tmp_path, m
     monkeypatch.setenv("RL_BRIDGE_TRACE_DIR", str(tmp_path))
     with pytest.raises(RuntimeError), blocking.Subscriber(url, {"w": torch.zeros(4)}, group="g", lease=LONG):
         raise RuntimeError("rank 3: out of memory")
+    closed(tmp_path, 1)
     assert named(judge(tmp_path, "--json")) == [("g", 0)]

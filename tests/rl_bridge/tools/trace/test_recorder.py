@@ -15,7 +15,7 @@ from resilience._membership import MemberOwner, MemberRecorder, read_dump
 from rl_bridge import blocking
 from tests.procs import until
 from tests.rl_bridge.actors import everyone
-from tests.rl_bridge.tools.trace.rig import LONG, named, trace
+from tests.rl_bridge.tools.trace.rig import LONG, closed, named, trace
 from transport._runtime.recorder import dumper, format
 from transport._runtime.recorder.format import Owner
 from transport._runtime.recorder.ring import Recorder
@@ -29,7 +29,7 @@ def directory(tmp_path, monkeypatch):
 
 
 def path_of(directory, label):
-    (path,) = directory.glob(f"{label}*{format.SUFFIX}")
+    (path,) = until(lambda: list(directory.glob(f"{label}*{format.SUFFIX}")))
     return path
 
 
@@ -61,6 +61,7 @@ def pair(url, **options):
 def test_a_transfer_is_recorded_at_both_ends(directory, url):
     with pair(url, backend="tcp") as sync:
         sync(7)
+    closed(directory, 2)
     trainer, generator = read(directory, "trainer"), read(directory, "rank")
     (sent,), (got,) = events(directory, "trainer", "send"), events(directory, "rank", "read")
     assert (sent.peer, got.peer) == (generator.header.owner.id, trainer.header.owner.id)
@@ -179,6 +180,7 @@ def test_no_token_and_no_values_reach_a_dump(directory, padding):
         options = {"group": "g", "token": token, "lease": LONG, "on_apply": on_apply}
         with pytest.raises(RuntimeError), blocking.Subscriber(coordinator.url, weights, **options) as bad:
             bad.sync(timeout=30)
+    closed(directory, 2)
     for label in "trainer", "rank":
         data = path_of(directory, label).read_bytes()
         assert b"RuntimeError" in data
@@ -209,6 +211,7 @@ def test_a_full_disk_costs_only_the_dumps_of_that_time(directory, url, caplog):
         until(lambda: "No space left" in caplog.text)
         assert read(directory, "rank").whole
         sync(2)
+    closed(directory, 2)
     assert [event.version for event in events(directory, "rank", "apply")] == [1, 2]
     assert len(list(directory.iterdir())) == 2
 
@@ -218,6 +221,7 @@ def test_a_directory_that_cannot_be_made_gives_one_warning_for_each_member(direc
     with caplog.at_level(logging.WARNING, "transport"), pair(url) as sync:
         sync(1)
         sync(2)
+        until(lambda: caplog.text.count("cannot write the trace") >= 2)
     assert caplog.text.count("cannot write the trace") == 2
 
 
