@@ -21,7 +21,7 @@ from .._runtime import (
 )
 
 _MAX_VIEWS = 64  # past this, packing beats a vectored call
-_FEW_RANGES = 12  # past this, one prepared copy beats a call for each range
+_FEW_RANGES = 24  # past this, one prepared copy beats a call for each range
 _SLOTS = 8  # the most buffers that a backend takes turns with
 
 

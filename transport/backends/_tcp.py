@@ -26,7 +26,7 @@ from ._base import Backend, Setup
 from ._payload import Chunk, Payload
 from ._pipe import tune_if_local
 
-_CHUNK = 1 << 20  # small enough to be in the cache still when it is hashed
+_CHUNK = 2 << 20  # small enough to be in the cache still when it is hashed
 _MAX_STREAMS = 64
 _Vectored = Callable[[list[memoryview]], int]
 
