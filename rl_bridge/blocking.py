@@ -1,41 +1,62 @@
 """The same classes for code without an event loop: `with` in place of `async with`, and plain calls."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Concatenate, ParamSpec
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any, Concatenate, Final, ParamSpec, TypeVar
 
 from resilience import RunFinished
 from transport._runtime import run_blocking
 
 from . import _job, _publisher, _subscriber
-from ._job import Change, InboxStatistics, Item, Member, OutboxStatistics
-from ._member import BlockingObject, Statistics, drive
-from ._publisher import Report
+from ._member import BlockingObject, drive
 from ._weights import Weights
 
 __all__ = ["Coordinator", "Inbox", "Job", "Outbox", "Publisher", "Staged", "Subscriber", "Update"]
 
 _P = ParamSpec("_P")
+_T = TypeVar("_T")
+_Method = Callable[Concatenate[Any, _P], _T]
+_as_in = functools.partial(functools.wraps, assigned=("__name__", "__doc__", "__annotations__"))
 
 
-def _same_arguments(original: Callable[Concatenate[Any, _P], None]) -> Callable[Concatenate[Any, _P], None]:
-    @functools.wraps(original, assigned=("__annotations__",))
-    def init(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
-        BlockingObject.__init__(self, self._wraps(*args, **kwargs))
+def _arguments_of(original: Callable[_P, object]) -> Callable[[Callable[..., None]], _Method[_P, None]]:
+    """Gives an `__init__` the signature of a class, for type checkers and for `help`."""
+    return functools.wraps(vars(original)["__init__"], assigned=("__annotations__",))
 
-    return init
+
+def _property(original: Any) -> Any:
+    return property(lambda self: original.fget(self._inner), doc=original.__doc__)
+
+
+def _plain(original: _Method[_P, _T]) -> _Method[_P, _T]:
+    @_as_in(original)
+    def method(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        return original(self._inner, *args, **kwargs)
+
+    return method
+
+
+def _blocking(
+    original: _Method[_P, Coroutine[Any, Any, _T]], run: Callable[[Coroutine[Any, Any, Any]], Any] = drive
+) -> _Method[_P, _T]:
+    """`run_blocking` is for calls that move messages on the caller's thread, where Ctrl-C must be held off."""
+
+    @_as_in(original)
+    def method(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> Any:
+        return run(original(self._inner, *args, **kwargs))
+
+    return method
 
 
 class Coordinator(BlockingObject[_job.Coordinator]):
     """See `rl_bridge.Coordinator`."""
 
-    _wraps = _job.Coordinator
-    _init = _same_arguments(_job.Coordinator.__init__)
-    __init__ = _init
+    @_arguments_of(_job.Coordinator)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(_job.Coordinator(*args, **kwargs))
 
-    @property
-    def url(self) -> str:
-        return self._inner.url
+    url: Final[str] = _property(_job.Coordinator.url)
 
 
 class Update:
@@ -44,47 +65,26 @@ class Update:
     def __init__(self, inner: _publisher.Update) -> None:
         self._inner = inner
 
-    @property
-    def version(self) -> int:
-        return self._inner.version
-
-    def wait(
-        self, timeout: float | None = None, *, min_groups: int = 1, apply_timeout: float | None = None
-    ) -> Report:
-        return drive(self._inner.wait(timeout, min_groups=min_groups, apply_timeout=apply_timeout))
+    version: Final[int] = _property(_publisher.Update.version)
+    wait = _blocking(_publisher.Update.wait)
 
 
 class Publisher(BlockingObject[_publisher.Publisher]):
     """See `rl_bridge.Publisher`."""
 
-    _wraps = _publisher.Publisher
-    _init = _same_arguments(_publisher.Publisher.__init__)
-    __init__ = _init
+    @_arguments_of(_publisher.Publisher)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(_publisher.Publisher(*args, **kwargs))
 
-    @property
-    def rank(self) -> int | None:
-        return self._inner.rank
-
-    @property
-    def world_size(self) -> int:
-        return self._inner.world_size
+    rank: Final[int | None] = _property(_publisher.Publisher.rank)
+    world_size: Final[int] = _property(_publisher.Publisher.world_size)
+    wait_for = _blocking(_publisher.Publisher.wait_for)
+    reconfigure = _blocking(_publisher.Publisher.reconfigure)
+    finish = _blocking(_publisher.Publisher.finish)
+    statistics = _plain(_publisher.Publisher.statistics)
 
     def publish(self, weights: Weights, version: int, *, timeout: float | None = None) -> Update:
         return Update(drive(self._inner.publish(weights, version, timeout=timeout)))
-
-    def wait_for(
-        self, groups: int = 1, *, max_lag: int | None = None, timeout: float | None = None
-    ) -> list[str]:
-        return drive(self._inner.wait_for(groups, max_lag=max_lag, timeout=timeout))
-
-    def reconfigure(self, *, rank: int | None, world_size: int) -> None:
-        drive(self._inner.reconfigure(rank=rank, world_size=world_size))
-
-    def finish(self) -> None:
-        drive(self._inner.finish())
-
-    def statistics(self) -> Statistics:
-        return self._inner.statistics()
 
 
 class Staged:
@@ -93,12 +93,8 @@ class Staged:
     def __init__(self, inner: _subscriber.Staged) -> None:
         self._inner = inner
 
-    @property
-    def version(self) -> int:
-        return self._inner.version
-
-    def apply(self) -> int:
-        return drive(self._inner.apply())
+    version: Final[int] = _property(_subscriber.Staged.version)
+    apply = _blocking(_subscriber.Staged.apply)
 
     def discard(self) -> None:
         self._inner.discard()
@@ -107,109 +103,66 @@ class Staged:
 class Subscriber(BlockingObject[_subscriber.Subscriber]):
     """See `rl_bridge.Subscriber`."""
 
-    _wraps = _subscriber.Subscriber
-    _init = _same_arguments(_subscriber.Subscriber.__init__)
-    __init__ = _init
+    @_arguments_of(_subscriber.Subscriber)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(_subscriber.Subscriber(*args, **kwargs))
 
-    @property
-    def group(self) -> str:
-        return self._inner.group
-
-    @property
-    def rank(self) -> int | None:
-        return self._inner.rank
-
-    @property
-    def world_size(self) -> int:
-        return self._inner.world_size
-
-    @property
-    def weights(self) -> Any:
-        return self._inner.weights
-
-    @property
-    def version(self) -> int | None:
-        return self._inner.version
-
-    @property
-    def usable(self) -> bool:
-        return self._inner.usable
+    group: Final[str] = _property(_subscriber.Subscriber.group)
+    rank: Final[int | None] = _property(_subscriber.Subscriber.rank)
+    world_size: Final[int] = _property(_subscriber.Subscriber.world_size)
+    weights: Final[Any] = _property(_subscriber.Subscriber.weights)
+    version: Final[int | None] = _property(_subscriber.Subscriber.version)
+    usable: Final[bool] = _property(_subscriber.Subscriber.usable)
+    sync = _blocking(_subscriber.Subscriber.sync)
+    invalidate = _plain(_subscriber.Subscriber.invalidate)
+    statistics = _plain(_subscriber.Subscriber.statistics)
 
     def fetch(self, min_version: int | None = None, *, timeout: float | None = None) -> Staged:
         return Staged(drive(self._inner.fetch(min_version, timeout=timeout)))
 
-    def sync(self, min_version: int | None = None, *, timeout: float | None = None) -> int:
-        return drive(self._inner.sync(min_version, timeout=timeout))
-
     def poll(self) -> Staged | None:
-        return drive(self._inner._poll(Staged))
-
-    def invalidate(self) -> None:
-        self._inner.invalidate()
+        staged = drive(self._inner.poll())
+        return Staged(staged) if staged else None
 
     def __iter__(self) -> Iterator[int]:
-        while True:
-            try:
-                version = self.sync()
-            except RunFinished:
-                return
-            yield version
-
-    def statistics(self) -> Statistics:
-        return self._inner.statistics()
+        with contextlib.suppress(RunFinished):
+            while True:
+                yield self.sync()
 
 
 class Job(BlockingObject[_job.Job]):
     """See `rl_bridge.Job`."""
 
-    _wraps = _job.Job
-    _init = _same_arguments(_job.Job.__init__)
-    __init__ = _init
+    @_arguments_of(_job.Job)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(_job.Job(*args, **kwargs))
 
-    def members(self) -> list[Member]:
-        return drive(self._inner.members())
+    members = _blocking(_job.Job.members)
+    exclude = _blocking(_job.Job.exclude)
 
-    def exclude(self, group: str | None, rank: int | None = None, *, reason: str = "") -> list[Member]:
-        return drive(self._inner.exclude(group, rank, reason=reason))
-
-    def watch(self) -> Iterator[Change]:
+    def watch(self) -> Iterator[_job.Change]:
         changes = self._inner.watch()
-        return iter(lambda: drive(changes.__anext__()), None)
+        return iter(lambda: drive(changes._next()), None)
 
 
 class Inbox(BlockingObject[_job.Inbox]):
     """See `rl_bridge.Inbox`."""
 
-    _wraps = _job.Inbox
-    _init = _same_arguments(_job.Inbox.__init__)
-    __init__ = _init
+    @_arguments_of(_job.Inbox)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(_job.Inbox(*args, **kwargs))
 
-    def get(self, min_version: int | None = None, *, timeout: float | None = None) -> Item:
-        return run_blocking(self._inner.get(min_version, timeout=timeout))
-
-    def statistics(self) -> InboxStatistics:
-        return self._inner.statistics()
+    get = _blocking(_job.Inbox.get, run_blocking)
+    statistics = _plain(_job.Inbox.statistics)
 
 
 class Outbox(BlockingObject[_job.Outbox]):
     """See `rl_bridge.Outbox`."""
 
-    _wraps = _job.Outbox
-    _init = _same_arguments(_job.Outbox.__init__)
-    __init__ = _init
+    @_arguments_of(_job.Outbox)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(_job.Outbox(*args, **kwargs))
 
-    def put(
-        self,
-        tensors: Mapping[str, Any],
-        *,
-        version: int | None,
-        meta: Any = None,
-        timeout: float | None = None,
-    ) -> None:
-        run_blocking(self._inner.put(tensors, version=version, meta=meta, timeout=timeout))
-
-    def flush(self, *, timeout: float | None = None) -> None:
-        run_blocking(self._inner.flush(timeout=timeout))
-
-    def statistics(self) -> OutboxStatistics:
-        return self._inner.statistics()
+    put = _blocking(_job.Outbox.put, run_blocking)
+    flush = _blocking(_job.Outbox.flush, run_blocking)
+    statistics = _plain(_job.Outbox.statistics)

@@ -5,10 +5,10 @@ import errno
 from resilience._membership.store import SCHEME, StoreServer, check_url, connect, is_etcd
 from transport._link import LEASE, job_token, parse
 
-from .._member import AsyncObject, Front
+from .._member import AsyncObject, Core, Front
 
 
-class _Hosting:
+class _Hosting(Core):
     def __init__(self, address: str, token: bytes) -> None:
         self.url = ""
         self._address, self._token, self._store = address, token, StoreServer(token)
@@ -29,9 +29,6 @@ class _Hosting:
                 "will join that one. Give every process of this job an RL_BRIDGE_URL with another port",
             ) from None
         self.url = SCHEME + self._store.server.address
-
-    async def linger(self) -> None:
-        pass
 
     async def aclose(self, cause: BaseException | None) -> None:
         await self._store.aclose()

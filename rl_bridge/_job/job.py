@@ -1,12 +1,13 @@
 """An orchestrator's view of a job: its members, their changes, and the means to drop one."""
 
 import contextlib
+import math
 import time
 import weakref
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, Self, cast
+from typing import Literal, Self
 
 from resilience._membership import (
     MEETING,
@@ -16,7 +17,6 @@ from resilience._membership import (
     Cause,
     Reason,
     Roster,
-    Session,
     View,
     formation,
     is_group,
@@ -26,11 +26,11 @@ from resilience._membership import (
 )
 from resilience._membership.store import Put, Store, Txn, check_url
 from transport import Closed
-from transport._link import LEASE, job_token
+from transport._link import job_token
 from transport._runtime import within
 
-from .._member import AsyncObject, Front, label, seconds, whole_number
-from .observer import unreachable
+from .._member import AsyncObject, Core, Front, check_label, seconds, whole_number
+from .observer import Observer
 from .text import plain
 
 _MARK = f"{MEETING}observer/"
@@ -90,14 +90,13 @@ def describe(roster: Roster, member: records.MemberRecord) -> Member:
     return Member(member.id, group, rank, size, state, epoch, version, member.address, member.domain, role)
 
 
-class _Watching(Session):
+class _Watching(Observer, Core):
     """The part of a `Job` that lives on the I/O thread."""
 
     def __init__(self, url: str, token: bytes, timeout: float | None) -> None:
-        super().__init__(url, token, LEASE)
+        super().__init__(url, token, math.inf if timeout is None else timeout)
         self.watches: weakref.WeakSet[Changes] = weakref.WeakSet()
         self.on_change = self._compare
-        self._timeout = timeout
         self._known: dict[str, tuple[Member, records.MemberRecord]] = {}
         self._views: dict[str, View] = {}
         self._compared: int | None = None
@@ -107,11 +106,8 @@ class _Watching(Session):
         self._newcomer = True  # it has not seen the job whole, so it cannot tell who is missing
 
     async def open(self) -> None:
-        await within(self._timeout, super().open, self._late)
+        await super().open()
         self.tasks.start(self._keep_time)
-
-    async def linger(self) -> None:
-        pass
 
     async def aclose(self, cause: BaseException | None = None) -> None:
         self.fail(Closed("this job is closed"))
@@ -123,7 +119,7 @@ class _Watching(Session):
         self._due = time.monotonic() + 1.5 * longest
 
     async def members(self) -> list[Member]:
-        return await within(self._timeout, self._members, self._late)
+        return await within(self.timeout, self._members, self._late)
 
     async def exclude(self, group: str | None, rank: int | None, reason: Reason) -> list[Member]:
         async def work() -> list[Member]:
@@ -137,7 +133,7 @@ class _Watching(Session):
                 await self._certain()
             return chosen
 
-        return await within(self._timeout, work, self._late)
+        return await within(self.timeout, work, self._late)
 
     async def _members(self) -> list[Member]:
         # A write comes back through the watch only after everything that was written before it.
@@ -165,7 +161,7 @@ class _Watching(Session):
     def _late(self) -> str:
         if self.store:
             return f"{self.url} does not answer, or members are still returning after its outage"
-        return unreachable(self)
+        return super()._late()
 
     async def _keep_time(self) -> None:
         while True:
@@ -248,6 +244,11 @@ class Changes:
         return self
 
     async def __anext__(self) -> Change:
+        if change := await self._next():
+            return change
+        raise StopAsyncIteration
+
+    async def _next(self) -> Change | None:
         async def arrival() -> None:
             await self._core.changed.until(lambda: self._pending or self._core.error)
             if not self._pending:
@@ -255,11 +256,7 @@ class Changes:
 
         with contextlib.suppress(Closed):
             await self._front.call(arrival)
-        if self._pending:
-            return self._pending.popleft()
-        if self._front.blocking:
-            return cast(Change, None)  # the sentinel at which the blocking iterator stops
-        raise StopAsyncIteration
+        return self._pending.popleft() if self._pending else None
 
 
 class Job(AsyncObject[_Watching]):
@@ -279,7 +276,8 @@ class Job(AsyncObject[_Watching]):
 
     async def exclude(self, group: str | None, rank: int | None = None, *, reason: str = "") -> list[Member]:
         """Drop one rank of a group, or all of them, and return them. `group=None` is the trainer."""
-        core, group = self._front.core, label("group", group)
+        core = self._front.core
+        check_label("group", group)
         rank = None if rank is None else whole_number("rank", rank)
         if not isinstance(reason, str):
             raise TypeError(f"reason must be a string, not {reason!r}")

@@ -1,7 +1,6 @@
 """The statistics of this process's publishers, subscribers, inboxes and outboxes, for Prometheus."""
 
 import importlib.util
-import itertools
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Self
@@ -10,9 +9,9 @@ from wsgiref.simple_server import WSGIServer
 from transport._link import sockets
 from transport._runtime import descriptors
 
-from .._member import Statistics, entered, statistics
+from .._member import Role, Statistics, open_cores
 from .job import describe
-from .rollouts import open_inboxes, open_outboxes
+from .rollouts import Collecting, Delivering, InboxStatistics, OutboxStatistics
 from .text import plain
 
 if TYPE_CHECKING:
@@ -87,47 +86,47 @@ class Metrics:
         from prometheus_client import Metric
 
         families = {name: Metric(_PREFIX + name, text, kind) for name, (kind, text) in _FAMILIES.items()}
-        for name, value, labels in itertools.chain(_of_members(), _of_inboxes(), _of_outboxes()):
+        for name, value, labels in _samples():
             if value is not None:
                 family, texts = families[name], {key: plain(text) for key, text in labels.items()}
                 family.add_sample(family.name + "_total" * (family.type == "counter"), texts, value)
         return list(families.values())
 
 
-def _of_members() -> _Samples:
-    for role in entered():
-        me = role.membership.me
-        seen = describe(role.membership.roster, me)
-        rank = "" if seen.rank is None else str(seen.rank)
-        own = {"role": seen.role, "group": me.team, "rank": rank, "member": me.id}
-        for name, value, more in _samples(statistics(role)):
-            yield name, value, own | more
+def _samples() -> _Samples:
+    for core in list(open_cores):
+        if isinstance(core, Role):
+            me = core.membership.me
+            seen = describe(core.membership.roster, me)
+            rank = "" if seen.rank is None else str(seen.rank)
+            own = {"role": seen.role, "group": me.team, "rank": rank, "member": me.id}
+            yield from ((name, value, own | more) for name, value, more in _of_member(core.statistics()))
+        elif isinstance(core, Collecting):
+            yield from _of_inbox(core.statistics(), core.me.id)
+        elif isinstance(core, Delivering):
+            yield from _of_outbox(core.statistics())
 
 
-def _of_inboxes() -> _Samples:
-    for member, read in open_inboxes.copy().items():
-        inbox = read()
-        for group, traffic in inbox.groups.items():
-            labels = {"inbox": inbox.name, "group": group, "member": member}
-            yield "inbox_outboxes", traffic.outboxes, labels
-            yield "inbox_waiting_items", traffic.waiting, labels
-            yield "inbox_items", traffic.taken, labels | {"outcome": "taken"}
-            yield "inbox_items", traffic.refused, labels | {"outcome": "refused"}
-            yield "inbox_bytes", traffic.bytes, labels
+def _of_inbox(inbox: InboxStatistics, member: str) -> _Samples:
+    for group, traffic in inbox.groups.items():
+        labels = {"inbox": inbox.name, "group": group, "member": member}
+        yield "inbox_outboxes", traffic.outboxes, labels
+        yield "inbox_waiting_items", traffic.waiting, labels
+        yield "inbox_items", traffic.taken, labels | {"outcome": "taken"}
+        yield "inbox_items", traffic.refused, labels | {"outcome": "refused"}
+        yield "inbox_bytes", traffic.bytes, labels
 
 
-def _of_outboxes() -> _Samples:
-    for member, read in open_outboxes.copy().items():
-        outbox = read()
-        labels = {"inbox": outbox.inbox, "group": outbox.group, "member": member}
-        yield "outbox_connected", outbox.connected, labels
-        yield "outbox_pending_items", outbox.pending, labels
-        yield "outbox_items", outbox.items, labels
-        yield "outbox_bytes", outbox.bytes, labels
-        yield "outbox_resent_items", outbox.resent, labels
+def _of_outbox(outbox: OutboxStatistics) -> _Samples:
+    labels = {"inbox": outbox.inbox, "group": outbox.group, "member": outbox.id}
+    yield "outbox_connected", outbox.connected, labels
+    yield "outbox_pending_items", outbox.pending, labels
+    yield "outbox_items", outbox.items, labels
+    yield "outbox_bytes", outbox.bytes, labels
+    yield "outbox_resent_items", outbox.resent, labels
 
 
-def _samples(counters: Statistics) -> _Samples:
+def _of_member(counters: Statistics) -> _Samples:
     yield "version", counters.version, {}
     yield "connected", counters.connected, {}
     yield "snapshot_bytes", counters.snapshot_bytes, {}

@@ -1,6 +1,7 @@
 """Reading a job's roster and putting questions to its live members, without joining it."""
 
 import contextlib
+import functools
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
@@ -12,7 +13,7 @@ from resilience._membership import MemberRecord, Roster, Session, questions
 from resilience._membership.store import is_etcd
 from transport import PeerLost, ProtocolError, TransportError
 from transport._link import LEASE, check_seconds, job_token
-from transport._runtime import IoThread, msgpack, within
+from transport._runtime import IoThread, msgpack, together, within
 
 from .rollouts import inboxes
 
@@ -42,7 +43,16 @@ class Observer(Session):
         await within(self.timeout, super().open, self._late)
 
     def _late(self) -> str:
-        return f"{self.url} does not answer" if self.store else unreachable(self)
+        if self.store:
+            return f"{self.url} does not answer"
+        text = f"cannot reach the job: {self.outage}"
+        if is_etcd(self.url):
+            return text
+        return (
+            f"{text}. If the address is right, the process that hosts the coordinator has died, ended or frozen: "
+            "under launched(host=True), that is trainer rank 0. `rl-bridge trace DIR` tells which, "
+            "if the job ran with RL_BRIDGE_TRACE_DIR=DIR"
+        )
 
     async def ask(self, member: MemberRecord, topic: str, body: bytes = b"", *, work: float = 0.0) -> bytes:
         """Raises `TransportError`. The member has `work` more seconds to answer, as long as it is not silent."""
@@ -57,33 +67,19 @@ class Observer(Session):
         """What `work` returns for each member, and the error for each of the others, both by member id."""
         results: dict[str, T] = {}
         errors: dict[str, str] = {}
-        waiting = list(members)[::-1]
+        slots = anyio.Semaphore(_AT_ONCE)
 
-        async def worker() -> None:
-            while waiting:
-                member = waiting.pop()
-                try:
+        async def ask(member: MemberRecord) -> None:
+            try:
+                async with slots:
                     results[member.id] = await work(member)
-                except TransportError as error:
-                    errors[member.id] = str(error)
-                    if isinstance(error, PeerLost) and error.silent:
-                        self.silent.add(member.id)
+            except TransportError as error:
+                errors[member.id] = str(error)
+                if isinstance(error, PeerLost) and error.silent:
+                    self.silent.add(member.id)
 
-        async with anyio.create_task_group() as workers:
-            for _ in range(min(_AT_ONCE, len(waiting))):
-                workers.start_soon(worker)
+        await together(functools.partial(ask, member) for member in members)
         return results, errors
-
-
-def unreachable(session: Session) -> str:
-    text = f"cannot reach the job: {session.outage}"
-    if is_etcd(session.url):
-        return text
-    return (
-        f"{text}. If the address is right, the process that hosts the coordinator has died, ended or frozen: "
-        "under launched(host=True), that is trainer rank 0. `rl-bridge trace DIR` tells which, "
-        "if the job ran with RL_BRIDGE_TRACE_DIR=DIR"
-    )
 
 
 def decoded(answer: bytes, kind: type[T]) -> T:

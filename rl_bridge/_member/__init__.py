@@ -1,5 +1,6 @@
 """What a publisher and a subscriber share: joining a job, waiting, statistics, and answering the tools."""
 
+from .arguments import Joining, check_label, seat, seconds, whole_number
 from .checksums import (
     CHECKSUMS,
     HOLDINGS,
@@ -14,10 +15,18 @@ from .checksums import (
     Unreadable,
     checksum,
 )
-from .counters import Counters, OperationStatistics, PeerStatistics, Statistics, lag, statistics
-from .front import AsyncObject, BlockingObject, Front, drive, label, seconds, whole_number
-from .reporting import RECENT, STATUS, Departure, MemberReport
-from .role import Joining, Role, entered, passed_on
+from .front import AsyncObject, BlockingObject, Core, Front, drive, open_cores
+from .reporting import (
+    RECENT,
+    STATUS,
+    Departure,
+    MemberReport,
+    OperationStatistics,
+    PeerStatistics,
+    Statistics,
+    lag,
+)
+from .role import Role, passed_on
 from .sample import Elements, Sample, changed, mapped
 
 __all__ = [
@@ -31,7 +40,7 @@ __all__ = [
     "BlockingObject",
     "CheckedPart",
     "Checksums",
-    "Counters",
+    "Core",
     "Departure",
     "Elements",
     "Front",
@@ -48,15 +57,14 @@ __all__ = [
     "Statistics",
     "Unreadable",
     "changed",
+    "check_label",
     "checksum",
     "drive",
-    "entered",
-    "front",
-    "label",
     "lag",
     "mapped",
+    "open_cores",
     "passed_on",
+    "seat",
     "seconds",
-    "statistics",
     "whole_number",
 ]

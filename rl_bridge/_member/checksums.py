@@ -4,10 +4,10 @@ Nothing is locked or kept for it, so no sync waits. A checksum counts only if th
 once it has been read.
 """
 
+import contextlib
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import msgspec
 import torch
@@ -18,9 +18,6 @@ from resilience._layout import PIECE_BYTES, Piece, tiles, whole
 from resilience._membership import Stamp
 from resilience._transfer import ShardBuffer
 from transport._runtime import DTYPES, Copies, bits, fault_point, host_view, in_thread, is_lazy, msgpack
-
-if TYPE_CHECKING:
-    from .role import Role
 
 HOLDINGS, LAYOUT, CHECKSUMS = "holdings", "layout", "checksums"
 MOVED_ON = "it moved on to another version while it was being read"
@@ -80,53 +77,40 @@ class Readable:
     stock: Callable[[], ShardBuffer]
     check: Callable[[list[CheckedPart]], None]
     """Called after a read. It raises `Unreadable` unless what was read was that version."""
+    mapped: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    """Keeps it mapped during a read, or raises `Unreadable`."""
 
 
-class Hasher:
-    """Answers the questions of `rl-bridge verify` for one member."""
-
-    def __init__(self, role: "Role") -> None:
-        self._role = role
-        role.membership.topics |= {HOLDINGS: self._holdings, LAYOUT: self._layout, CHECKSUMS: self._checksums}
-
-    async def _holdings(self, _: bytes) -> bytes:
-        try:
-            return msgspec.msgpack.encode(Holdings(list(self._role.readable())))
-        except Unreadable as why:
-            return msgspec.msgpack.encode(Holdings([], str(why)))
-
-    async def _layout(self, digest: bytes) -> bytes:
-        layout = self._role.layout(digest)
-        return await in_thread(lambda: layout.encoded) if layout else b""
-
-    async def _checksums(self, body: bytes) -> bytes:
-        question = await in_thread(lambda: msgpack.decode(_questions, body))
-        answer, cancelled = Checksums([]), threading.Event()
-        try:
-            if (memory := self._role.readable().get(question.held)) is None:
-                raise Unreadable(MOVED_ON)
-            await in_thread(lambda: _read(memory, question.parts, answer.values, cancelled), cancelled.set)
-        except Unreadable as why:
-            answer.stopped = str(why)
-        except (RuntimeError, TypeError, ValueError, LookupError) as error:
-            answer.stopped = f"its weights cannot be read: {error}"
-        return msgspec.msgpack.encode(answer)
+async def answer_question(readable: Callable[[], dict[Held, Readable]], body: bytes) -> bytes:
+    """Answer a `Question`."""
+    question = await in_thread(lambda: msgpack.decode(_questions, body))
+    answer, cancelled = Checksums([]), threading.Event()
+    try:
+        if (memory := readable().get(question.held)) is None:
+            raise Unreadable(MOVED_ON)
+        await in_thread(lambda: _read(memory, question.parts, answer.values, cancelled), cancelled.set)
+    except Unreadable as why:
+        answer.stopped = str(why)
+    except (RuntimeError, TypeError, ValueError, LookupError) as error:
+        answer.stopped = f"its weights cannot be read: {error}"
+    return msgspec.msgpack.encode(answer)
 
 
 def _read(memory: Readable, parts: list[CheckedPart], values: list[int], cancelled: threading.Event) -> None:
-    stock, taken = memory.stock(), []
-    for part in parts:
-        if cancelled.is_set():
-            return
-        view = stock.view(Piece(part.name, part.shard, part.box, 0))
-        if not view.untyped_storage().nbytes():
-            raise Unreadable(f"the memory of {part.name!r} has been freed")
-        dtype = DTYPES[stock.layout.entries[part.name].dtype]
-        taken.append(checksum(view, dtype, DTYPES[part.cast] if part.cast else None))
-        if len(taken) == _CHECKED_TOGETHER or part is parts[-1]:
-            memory.check(parts[len(values) : len(values) + len(taken)])
-            values += taken
-            taken = []
+    stock = memory.stock()
+    for start in range(0, len(parts), _CHECKED_TOGETHER):
+        batch, taken = parts[start : start + _CHECKED_TOGETHER], []
+        for part in batch:
+            if cancelled.is_set():
+                return
+            with memory.mapped():
+                view = stock.view(Piece(part.name, part.shard, part.box, 0))
+                if not view.untyped_storage().nbytes():
+                    raise Unreadable(f"the memory of {part.name!r} has been freed")
+                dtype = DTYPES[stock.layout.entries[part.name].dtype]
+                taken.append(checksum(view, dtype, DTYPES[part.cast] if part.cast else None))
+        memory.check(batch)
+        values += taken
 
 
 def checksum(view: torch.Tensor, dtype: torch.dtype, cast_to: torch.dtype | None) -> int:

@@ -1,21 +1,15 @@
-"""What the public classes share: entering, leaving, argument checks, and the two ways of waiting."""
+"""What the public classes share: entering, leaving, and the two ways of waiting."""
 
 import contextlib
-import operator
+import os
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 import anyio
-import torch
 
-from resilience import LayoutError
-from resilience._membership.store import check_url
 from transport import Closed
-from transport._link import Settings, check_seconds
 from transport._runtime import IoThread
-
-from .role import Joining
 
 T = TypeVar("T")
 
@@ -25,12 +19,16 @@ class Core(Protocol):
 
     async def open(self) -> None: ...
 
-    async def linger(self) -> None: ...
+    async def linger(self) -> None:
+        """Before a clean exit, see that nothing is lost by it. Most have nothing to do here."""
+        return
 
     async def aclose(self, cause: BaseException | None) -> None: ...
 
 
 C = TypeVar("C", bound=Core)
+open_cores: list[Core] = []  # of this process
+os.register_at_fork(after_in_child=open_cores.clear)
 
 
 class Front(Generic[C]):
@@ -50,10 +48,14 @@ class Front(Generic[C]):
     def core(self) -> C:
         if self.last is None:
             raise RuntimeError(f"enter the {self._name} first: use `{'' if self.blocking else 'async '}with`")
+        self.io.check_process()
+        return self.last
+
+    @property
+    def io(self) -> IoThread:
         if self._io is None:
             raise Closed(f"this {self._name} is closed")
-        self._io.check_process()
-        return self.last
+        return self._io
 
     async def enter(self) -> None:
         if self._io:
@@ -62,6 +64,7 @@ class Front(Generic[C]):
         self._io = IoThread.acquire()
         try:
             await self.call(core.open)
+            open_cores.append(core)
         except BaseException as error:
             await self.exit(error)
             raise
@@ -74,6 +77,8 @@ class Front(Generic[C]):
             if cause is None:
                 await self.attend(core.linger)
         finally:
+            with contextlib.suppress(ValueError):
+                open_cores.remove(core)
             try:
                 await self.call(lambda: core.aclose(cause), shield=True)
             finally:
@@ -82,11 +87,9 @@ class Front(Generic[C]):
                     io.release()
 
     async def call(self, work: Callable[[], Awaitable[T]], *, shield: bool = False) -> T:
-        if self._io is None:
-            raise Closed(f"this {self._name} is closed")
         if self.blocking:
-            return self._io.call_blocking(work, shield=shield)
-        return await self._io.call(work, shield=shield)
+            return self.io.call_blocking(work, shield=shield)
+        return await self.io.call(work, shield=shield)
 
     async def attend(self, work: Callable[[], Awaitable[T]]) -> T:
         """A call during which a backend such as NCCL may launch its kernels."""
@@ -109,7 +112,7 @@ class Front(Generic[C]):
                     await self.call(wait, shield=True)
                 return
 
-    def caller(self) -> int:
+    def task(self) -> int:
         """Names the present thread or task."""
         return threading.get_ident() if self.blocking else anyio.get_current_task().id
 
@@ -160,51 +163,3 @@ def drive(coroutine: Coroutine[Any, Any, T]) -> T:
         return result
     coroutine.close()
     raise TypeError("rl_bridge.blocking cannot await; give it plain functions as hooks")
-
-
-def whole_number(name: str, value: Any, least: int = 0) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be a whole number, not {value!r}")
-    number = operator.index(value)
-    if not least <= number < 1 << 63:
-        raise ValueError(f"{name} must be at least {least} and below 2**63, not {number}")
-    return number
-
-
-def seat(rank: Any, world_size: Any) -> tuple[int, int]:
-    rank = whole_number("rank", rank, -(1 << 62))
-    world_size = whole_number("world_size", world_size, -(1 << 62))
-    if not 0 <= rank < world_size:
-        raise LayoutError(f"rank={rank} does not exist with world_size={world_size}: ranks count from 0")
-    return rank, world_size
-
-
-def seconds(name: str, value: float | None) -> float | None:
-    return None if value is None else check_seconds(name, value)
-
-
-def device_or_none(device: torch.device | str | None) -> torch.device | None:
-    return None if device is None else Settings.checked(device=device).device
-
-
-def joining(
-    url: str,
-    backend: str | Sequence[str],
-    token: str | bytes | None,
-    lease: float,
-    device: torch.device | None,
-    address: str | None,
-    linger: float,
-    join_timeout: float | None,
-) -> Joining:
-    check_url(url)
-    settings = Settings.checked(backend, token, lease, device)
-    return Joining(
-        url, settings, address, check_seconds("linger", linger), seconds("join_timeout", join_timeout)
-    )
-
-
-def label(name: str, value: str | None) -> str | None:
-    if value is not None and not (isinstance(value, str) and 0 < len(value) <= 200 and value.isprintable()):
-        raise ValueError(f"{name} must be printable text of 1 to 200 characters, not {value!r}")
-    return value

@@ -2,49 +2,30 @@
 
 import abc
 import copy
+import dataclasses
+import functools
 import math
-import os
 import time
-from dataclasses import dataclass
 
 import anyio
+import msgspec
 
 from resilience._agreement import Failure
 from resilience._layout import ShardLayout
-from resilience._membership import MemberRecord, Membership, farewell, first_error, is_group
+from resilience._membership import MemberRecord, Membership, farewell, first_error
 from resilience._transfer import Lendable, Read, Serving
 from transport import Closed
-from transport._link import Settings
-from transport._runtime import Signal, within
+from transport._runtime import Signal, in_thread, within
 
-from .checksums import Hasher, Held, Readable
-from .counters import Counters
-from .reporting import Reporter
-
-_entered: list["Role"] = []
-os.register_at_fork(after_in_child=_entered.clear)
-
-
-def entered() -> list["Role"]:
-    """This process's publishers and subscribers. From any thread."""
-    return list(_entered)
+from .arguments import Joining
+from .checksums import CHECKSUMS, HOLDINGS, LAYOUT, Held, Holdings, Readable, Unreadable, answer_question
+from .reporting import STATUS, MemberReport, OperationStatistics, PeerStatistics, RecentDepartures, Statistics
 
 
 def passed_on(error: Exception) -> Exception:
     """Mark an error that this rank raises only because another rank of its group has met it."""
     error.__dict__["passed_on"] = True
     return error
-
-
-@dataclass(frozen=True)
-class Joining:
-    """The arguments that both roles take."""
-
-    url: str
-    settings: Settings
-    address: str | None
-    linger: float
-    timeout: float | None
 
 
 class Role(abc.ABC):
@@ -55,12 +36,18 @@ class Role(abc.ABC):
         self.membership = Membership(
             joining.url, self.settings.token, self.settings.lease, me, joining.address
         )
-        self.membership.on_change, self.membership.on_return = self.react, self._returned
+        self.membership.on_change = self.react
+        self.membership.topics |= {
+            STATUS: self._status,
+            HOLDINGS: self._holdings,
+            LAYOUT: self._encoded_layout,
+            CHECKSUMS: functools.partial(answer_question, self.readable),
+        }
         self.serving = Serving(self.membership, self.settings, self)
         self.changed = self.membership.changed
-        self._reporter = Reporter(self)
-        Hasher(self)  # it registers itself with the membership
         self.trouble: str | None = None  # why the weights cannot be used
+        self._departures = RecentDepartures()
+        self._stopped = False
         self._wake = math.inf
         self._alarm = Signal()
 
@@ -70,36 +57,47 @@ class Role(abc.ABC):
             self.joining.timeout, membership.join, lambda: f"cannot join the job: {membership.outage}"
         )
         membership.tasks.start(self._keep_time)
-        _entered.append(self)
 
     def react(self) -> None:
         """Called after every event, to bring all decisions up to date."""
-        self._reporter.observe()
+        self._departures.observe(self.membership.roster)
         wake = self.step()
         if wake < self._wake:
             self._alarm.notify()
         self._wake = wake
         self.changed.notify()
 
-    def _returned(self) -> None:
-        me = self.membership.me
-        if is_group(me.team) and me.world_size > 1:
-            self.trouble = f"{me.label} was silent for its whole lease, and its group has changed since"
-
     async def linger(self) -> None:
-        """Before a clean exit, see that nothing is lost by it."""
         with anyio.move_on_after(self.joining.linger):
             if not self.membership.error:
                 await self.deliver()
 
     async def aclose(self, cause: BaseException | None) -> None:
-        if self in _entered:
-            _entered.remove(self)
+        self._stopped = True
+        self.react()
         await self.stop()
         await self.membership.leave(farewell(cause, own=not hasattr(first_error(cause), "passed_on")))
         self.membership.fail(Closed(f"{self.membership.me.label} has left the job"))
         # Without its traceback, whose frames hold the caller's weights.
         self.membership.error = copy.copy(self.membership.error)
+
+    def statistics(self) -> Statistics:
+        """Each role adds its own. Called on any thread, so it copies each collection before it looks inside."""
+        membership, readers = self.membership, list(self.serving.readers)
+        return Statistics(
+            version=None,
+            lags={},
+            connected=membership.store is not None and not membership.error,
+            bytes_sent=self.serving.bytes_sent,
+            bytes_fetched=0,
+            snapshot_bytes=0,
+            plans_made=0,
+            peers=tuple(PeerStatistics(r.link.control.peer, r.link.name, True, r.rate) for r in readers),
+            operations=tuple(
+                OperationStatistics(kind, outcome, total.count, total.seconds, total.bytes)
+                for (kind, outcome), total in sorted(membership.recorder.totals.copy().items())
+            ),
+        )
 
     async def _keep_time(self) -> None:
         while True:
@@ -107,6 +105,20 @@ class Role(abc.ABC):
             if self._wake <= time.monotonic():
                 self._wake = math.inf
                 self.react()
+
+    async def _status(self, _: bytes) -> bytes:
+        counters = dataclasses.replace(self.statistics(), lags={}, operations=())  # the roster has the lags
+        return msgspec.msgpack.encode(MemberReport(counters, self.trouble, self._departures.report()))
+
+    async def _holdings(self, _: bytes) -> bytes:
+        try:
+            return msgspec.msgpack.encode(Holdings(list(self.readable())))
+        except Unreadable as why:
+            return msgspec.msgpack.encode(Holdings([], str(why)))
+
+    async def _encoded_layout(self, digest: bytes) -> bytes:
+        layout = self.layout(digest)
+        return await in_thread(lambda: layout.encoded) if layout else b""
 
     @abc.abstractmethod
     def step(self) -> float:
@@ -127,10 +139,6 @@ class Role(abc.ABC):
     @abc.abstractmethod
     def readable(self) -> dict[Held, Readable]:
         """The versions that `verify` may read. Raises `Unreadable` with the reason if there can be none."""
-
-    @abc.abstractmethod
-    def counters(self) -> Counters:
-        """Called on any thread."""
 
     def buffers(self) -> list[int]:
         return []

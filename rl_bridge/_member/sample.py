@@ -41,12 +41,9 @@ class Sample:
         return [read() for read in self._readers]
 
     def digest(self) -> int | None:
-        elements = self.read()
-        return (
-            None
-            if elements is None
-            else xxhash.xxh3_64_intdigest(b"".join(part.tobytes() for part in elements))
-        )
+        if (elements := self.read()) is None:
+            return None
+        return xxhash.xxh3_64_intdigest(b"".join(part.tobytes() for part in elements))
 
 
 def changed(before: Elements, now: Elements) -> float:

@@ -18,7 +18,7 @@ from transport import PeerLost, TransportError
 from transport._runtime import Tasks, fault_point, in_thread, together
 
 from .._member import LAYOUT
-from .replicas import COMPARE, MANIFEST, Comparison
+from .replicas import COMPARE, MANIFEST, Comparison, decoded
 
 log = logging.getLogger("rl_bridge")
 _AT_ONCE = 64
@@ -122,21 +122,18 @@ class Comparer:
         encoded = await self._each({member: digest for digest, member in holders.items()}, LAYOUT)
         if not all(encoded.values()):
             raise PeerLost("a rank has moved on to another layout")
-        self._layouts = known | await in_thread(lambda: {d: _decoded(encoded[m]) for d, m in holders.items()})
+        self._layouts = known | await in_thread(lambda: {d: decoded(encoded[m]) for d, m in holders.items()})
         return {member: self._layouts[digest] for member, digest in digests.items()}
 
     async def _checksums(self, plan: _Plan, version: int) -> dict[str, list[list[int]] | None]:
-        def encode() -> dict[str, bytes]:
-            term, regions = self._view.term, [group.regions for group in plan.groups]
-            return {
-                member: msgspec.msgpack.encode(
-                    Comparison(plan.id, term, version, [regions[n] for n in numbers])
-                )
-                for member, numbers in plan.shares.items()
-                if numbers
-            }
+        def question(numbers: list[int]) -> bytes:
+            groups = [plan.groups[number].regions for number in numbers]
+            return msgspec.msgpack.encode(Comparison(plan.id, self._view.term, version, groups))
 
-        answers = await self._each(await in_thread(encode), COMPARE)
+        bodies = await in_thread(
+            lambda: {m: question(numbers) for m, numbers in plan.shares.items() if numbers}
+        )
+        answers = await self._each(bodies, COMPARE)
         return await in_thread(lambda: {member: _sums.decode(body) for member, body in answers.items()})
 
     async def _each(self, bodies: Mapping[str, bytes], topic: str) -> dict[str, bytes]:
@@ -147,19 +144,12 @@ class Comparer:
             async with slots:
                 if id == membership.me.id:
                     answers[id] = await membership.topics[topic](body)
-                elif member := membership.roster.members.get(id):
-                    answers[id] = await questions.ask(membership, member, member.lease, topic, body)
                 else:
-                    raise PeerLost(membership.roster.fate(id))
+                    member = membership.locate(id)
+                    answers[id] = await questions.ask(membership, member, member.lease, topic, body)
 
         await together(functools.partial(ask, *question) for question in bodies.items())
         return answers
-
-
-def _decoded(encoded: bytes) -> ShardLayout:
-    layout = ShardLayout.decode(encoded)
-    _ = layout.digest  # worked out here, on a worker
-    return layout
 
 
 def _plan(manifest: ShardLayout, ranks: Mapping[str, ShardLayout]) -> _Plan:

@@ -1,26 +1,20 @@
 """The trainer's side."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 
-from resilience import LayoutError
-from resilience._layout import is_quantised_float
-from resilience._membership import TRAINER, MemberEvent, MemberRecord, new_id
-from resilience._transfer import Frozen, Live, Narrowing, ShardBuffer
-from transport._link import LEASE
-from transport._runtime import in_thread, within
+from resilience._membership import TRAINER, MemberRecord, new_id
+from transport._link import LEASE, Settings
+from transport._runtime import within
 
-from .._member import AsyncObject, Front, Statistics, seconds, statistics, whole_number
-from .._member import front as _front
+from .._member import AsyncObject, Front, Joining, Statistics, check_label, seat, seconds, whole_number
 from .._weights import Weights
-from .publishing import Policy
+from .publishing import Publishing
 from .snapshotter import Snapshotter
 from .tracking import Ticket
-from .transforms import ExchangingPublisher, Pipeline
 
 
 @dataclass(frozen=True)
@@ -39,7 +33,7 @@ class Report:
 class Update:
     """A published version."""
 
-    def __init__(self, front: Front[ExchangingPublisher], ticket: Ticket) -> None:
+    def __init__(self, front: Front[Publishing], ticket: Ticket) -> None:
         self._front, self._core, self._ticket = front, front.core, ticket
 
     @property
@@ -52,25 +46,25 @@ class Update:
         """Wait until `min_groups` groups, and all that were members at `publish`, have applied it or are dropped."""
         timeout, apply_timeout = seconds("timeout", timeout), seconds("apply_timeout", apply_timeout)
         min_groups = whole_number("min_groups", min_groups)
-        tracking, ticket = self._core.tracking, self._ticket
+        tracking, ticket, delivery = self._core.tracking, self._ticket, self._ticket.delivery
+
+        def late() -> str:
+            event.names = tuple(sorted(delivery.late)[:64])
+            return tracking.why_late(ticket, min_groups, comparing=self._core.comparing)
 
         async def wait() -> Report:
             await tracking.wait(ticket, min_groups, apply_timeout)
-            delivery = ticket.delivery
             return Report(
                 self.version, sorted(delivery.delivered), dict(delivery.dropped), ticket.sent.nbytes
             )
 
-        def late() -> str:
-            event.names = tuple(sorted(ticket.delivery.late)[:64])
-            return tracking.why_late(ticket, min_groups, comparing=self._core.comparing)
-
-        recorder = self._core.membership.recorder
-        with recorder.operation("wait", run=ticket.delivery.run, version=self.version) as event:
+        with self._core.membership.recorder.operation(
+            "wait", run=delivery.run, version=self.version
+        ) as event:
             return await self._front.attend(lambda: within(timeout, wait, late))
 
 
-class Publisher(AsyncObject[ExchangingPublisher]):
+class Publisher(AsyncObject[Publishing]):
     """One trainer rank. docs/api.md describes the arguments."""
 
     def __init__(
@@ -98,31 +92,29 @@ class Publisher(AsyncObject[ExchangingPublisher]):
         join_timeout: float | None = 60.0,
     ) -> None:
         self._rank: int | None
-        self._rank, self._world_size = _front.seat(rank, world_size)
-        self._device = _front.device_or_none(snapshot_device)
-        self._pipeline = Pipeline(rename, lora, fp8, _narrowing(dtype))
-        joining = _front.joining(url, backend, token, lease, self._device, address, linger, join_timeout)
-        domain, apply_timeout = _front.label("domain", domain), seconds("apply_timeout", apply_timeout)
+        self._rank, self._world_size = seat(rank, world_size)
+        settings = Settings.checked(backend, token, lease, snapshot_device)
+        joining = Joining(url, settings, join_timeout, address, linger)
+        check_label("domain", domain)
+        apply_timeout = seconds("apply_timeout", apply_timeout)
         max_snapshots = whole_number("max_snapshots", max_snapshots, 2)  # the complete version, and the next
         if min_rate is not None and not (isinstance(min_rate, int | float) and min_rate > 0):
             raise ValueError(f"min_rate must be a positive number of bytes a second, not {min_rate!r}")
-
         if not (isinstance(delta, bool) or delta == "auto"):
             raise ValueError(f'delta must be True, False or "auto", not {delta!r}')
         if delta is True and not snapshot:
             raise ValueError("delta=True needs snapshots to compare; leave out snapshot=False")
         if fp8 is not False and not snapshot:
             raise ValueError("fp8= quantises into a snapshot; leave out snapshot=False")
-        pure = not (callable(rename) or callable(dtype) or callable(fp8))
-        self._snapshotter = Snapshotter(self._pipeline, self._device, snapshot=snapshot, pure=pure)
-        policy = Policy(max_snapshots, apply_timeout, min_rate, delta)
+        device = None if snapshot_device is None else settings.device
+        self._snapshotter = Snapshotter(rename, lora, fp8, dtype, device, snapshot=snapshot)
 
-        def make() -> ExchangingPublisher:
+        def make() -> Publishing:
             me = MemberRecord(new_id(), TRAINER, self._rank, self._world_size, domain=domain)
-            return ExchangingPublisher(joining, me, policy)
+            return Publishing(joining, me, max_snapshots, apply_timeout, min_rate, delta)
 
         self._front = Front("publisher", make)
-        self._front.attendance = joining.settings.attendance
+        self._front.attendance = settings.attendance
 
     @property
     def rank(self) -> int | None:
@@ -138,57 +130,16 @@ class Publisher(AsyncObject[ExchangingPublisher]):
 
     async def publish(self, weights: Weights, version: int, *, timeout: float | None = None) -> Update:
         """Take a snapshot of this rank's shards. The weights may change as soon as this returns."""
-        core, version, timeout = (
-            self._front.core,
-            whole_number("version", version),
-            seconds("timeout", timeout),
-        )
+        core = self._front.core
+        version, timeout = whole_number("version", version), seconds("timeout", timeout)
         if self._rank is None:
             raise RuntimeError("this publisher has no rank: call reconfigure with one before it publishes")
         with core.membership.recorder.operation("publish", version=version) as event:
-            return await self._publish(core, weights, version, timeout, event)
-
-    async def _publish(
-        self,
-        core: ExchangingPublisher,
-        weights: Weights,
-        version: int,
-        timeout: float | None,
-        event: MemberEvent,
-    ) -> Update:
-        prepared, ready, place = self._snapshotter.prepare(weights)
-        event.tensors, computation = len(prepared.layout.entries), prepared.computation
-        core.settings.device = place.device  # for the links that are opened from now on
-        core.serving.deltas.mostly_frozen = self._pipeline.mostly_frozen
-        core.needed_by_others = computation is not None
-        waiting = "has no room: other trainer ranks have not published the ones before it"
-
-        async def take(snapshot: ShardBuffer | None) -> Frozen | Live:
-            nonlocal waiting
-            reusable, snapshot, term = [snapshot], None, core.board.term
-            holding = await in_thread(lambda: self._snapshotter.take(prepared, ready, place, reusable))
-            event.bytes = holding.buffer.tensor.nbytes if holding.buffer else 0
-            if computation:
-                waiting = "was still being merged or quantised"
-                await computation.run(core, version, term, holding.stock)
-            return holding
-
-        async def publish() -> Ticket:
-            left, started = timeout, time.monotonic()
-            if computation and computation.trades:
-                await within(timeout, core.formed, late)
-                left = timeout and max(0.0, round(timeout - (time.monotonic() - started), 2))
-            return await core.publish(version, take, left, late)
-
-        def late() -> str:
-            if core.retention.stale(version):
-                return f"version {version} needs a new run, and the store has not said whether one has begun"
-            trades = computation is not None and computation.trades
-            return f"version {version} {(core.why_waiting() if trades else None) or waiting}"
-
-        ticket = await self._front.call(publish)
-        event.run = ticket.delivery.run
-        return Update(self._front, ticket)
+            draft = self._snapshotter.prepare(weights)
+            event.tensors = len(draft.layout.entries)
+            ticket = await self._front.call(lambda: core.publish(draft, version, timeout, event))
+            event.run = ticket.delivery.run
+            return Update(self._front, ticket)
 
     async def wait_for(
         self, groups: int = 1, *, max_lag: int | None = None, timeout: float | None = None
@@ -217,8 +168,8 @@ class Publisher(AsyncObject[ExchangingPublisher]):
     async def reconfigure(self, *, rank: int | None, world_size: int) -> None:
         """Take another rank in the same run, or none. Versions are complete once every new rank has called this."""
         core = self._front.core
-        seat, self._world_size = _front.seat(0 if rank is None else rank, world_size)
-        self._rank = None if rank is None else seat
+        position, self._world_size = seat(0 if rank is None else rank, world_size)
+        self._rank = None if rank is None else position
         await self._front.call(lambda: core.reconfigure(self._rank, self._world_size))
 
     async def finish(self) -> None:
@@ -226,26 +177,4 @@ class Publisher(AsyncObject[ExchangingPublisher]):
         await self._front.call(self._front.core.finish)
 
     def statistics(self) -> Statistics:
-        return statistics(self._front.last or self._front.core)
-
-
-def _narrowing(dtype: torch.dtype | Callable[[str], torch.dtype | None] | None) -> Narrowing | None:
-    if dtype is None:
-        return None
-
-    def checked(wanted: object, what: str) -> torch.dtype | None:
-        if isinstance(wanted, torch.dtype) and is_quantised_float(wanted):
-            raise LayoutError(
-                f"{what} is {wanted}, whose values mean nothing without scales: use fp8= instead"
-            )
-        if wanted is None or (isinstance(wanted, torch.dtype) and wanted.is_floating_point):
-            return wanted
-        raise TypeError(f"{what} must be a floating-point torch.dtype or None, not {wanted!r}")
-
-    def narrow(name: str, own: torch.dtype) -> torch.dtype:
-        wanted = checked(dtype(name), f"dtype({name!r})") if callable(dtype) else dtype
-        return wanted if wanted and own.is_floating_point and wanted.itemsize < own.itemsize else own
-
-    if not callable(dtype):
-        checked(dtype, "dtype")
-    return narrow
+        return (self._front.last or self._front.core).statistics()

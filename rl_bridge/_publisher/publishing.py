@@ -1,87 +1,89 @@
 """A trainer rank on the I/O thread: its snapshots, and its part in making a version complete."""
 
 import contextlib
+import dataclasses
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Literal
 
 import anyio
 import anyio.lowlevel
 
-from resilience._agreement import Counter, Failure, Fault, Published, Retention, Tally, replaces
+from resilience._agreement import Counter, Failure, Fault, Published, Retention, Tally
 from resilience._layout import ShardLayout
-from resilience._membership import TRAINER, MemberRecord, Stamp, Team, View, transactions
+from resilience._membership import TRAINER, MemberEvent, MemberRecord, Stamp, Team, View, transactions
 from resilience._membership.store import Txn
 from resilience._transfer import CHANGED, DeltaPolicy, Frozen, Lendable, Live, Read, ShardBuffer
 from transport._runtime import Lock, Tasks, in_thread, within
 
-from .._member import Counters, Held, Joining, Readable, Role
+from .._member import Held, Joining, Readable, Role, Statistics, lag
 from .comparing import Comparer
-from .readable import readable
 from .replicas import ReplicatedParts
 from .snapshots import Snapshot, Snapshots
+from .snapshotter import Draft
 from .tracking import Ticket, Tracking
+from .transforms import Exchange
 
 log = logging.getLogger("rl_bridge")
 _NEWS = 0.25  # seconds in which a leaving rank expects to hear that all have published its last version
 
 
-@dataclass(frozen=True)
-class Policy:
-    """A publisher's limits, and its choice of deltas."""
-
-    max_snapshots: int
-    apply_timeout: float | None
-    min_rate: float | None
-    delta: bool | Literal["auto"]
-
-
 class Publishing(Role):
     """A trainer rank's side on the I/O thread: its place in the trainer, its snapshots and their readers."""
 
-    def __init__(self, joining: Joining, me: MemberRecord, policy: Policy) -> None:
+    def __init__(
+        self,
+        joining: Joining,
+        me: MemberRecord,
+        max_snapshots: int,
+        apply_timeout: float | None,
+        min_rate: float | None,
+        delta: bool | Literal["auto"],
+    ) -> None:
         super().__init__(joining, me)
-        self.snapshots = Snapshots(policy.max_snapshots)
-        self.tracking = Tracking(self.membership, policy.apply_timeout)
-        self.serving.min_rate, self.serving.deltas = policy.min_rate, DeltaPolicy(policy.delta)
+        self.snapshots = Snapshots(max_snapshots)
+        self.tracking = Tracking(self.membership, apply_timeout)
+        self.serving.min_rate, self.serving.deltas = min_rate, DeltaPolicy(delta)
         self._scans = Tasks()
         self.membership.duty = self._announce
         self._team = Team(self.membership, Published, Tally, self.react)
         self.retention = Retention()
         self._replicas = ReplicatedParts(self.membership, self.snapshots)
+        self.exchange = Exchange(self.membership, self.settings, self._last_of)
         self._counter: Counter | None = None  # these two on the first rank only
         self._comparer: Comparer | None = None
         self._misses = 0
         self._published_in: dict[int, View] = {}  # the last version that counted, and its view
         self._unseated_in: int | None = None  # the term, while it has no seat after a stall
-        self._closing = self._finished = self._stopped = False
+        self._closing = self._finished = False
+        self._computes = False  # then other ranks may need its posts for its last version
         self._filling: list[int] = []  # the buffer that is being reused, which readers should keep mapped
         self._turn = Lock()
 
-    async def publish(
-        self,
-        version: int,
-        take: Callable[[ShardBuffer | None], Awaitable[Frozen | Live]],
-        timeout: float | None,
-        late: Callable[[], str],
-    ) -> Ticket:
-        """`take` fills a snapshot, in the memory that it is given if that fits. A timeout discards no full one."""
+    async def publish(self, draft: Draft, version: int, timeout: float | None, event: MemberEvent) -> Ticket:
+        """A timeout discards no snapshot that is full."""
+        computation, exchange = draft.computation, self.exchange
+        self.settings.device = draft.place.device  # for the links that are opened from now on
+        self.serving.deltas.mostly_frozen, self._computes = draft.maker.mostly_frozen, computation is not None
+        trades = computation is not None and computation.trades
+        waiting = "has no room: other trainer ranks have not published the ones before it"
 
         async def fill() -> tuple[View | None, Snapshot | None]:
-            earlier = await self._admit(version, turn)
-            if self._reused(version):
+            nonlocal waiting
+            if trades:
+                await self._formed()
+            await turn.enter_async_context(self._turn)
+            earlier = await self._admit(version)
+            if self._reused(version):  # the run may also have broken during the wait for room
                 return None, None
             # The weights belong to the run as it is now, whatever happens during the copy.
-            seat, tally = self._view, self._team.order
-            announced = (
-                Stamp(self.retention.run, tally.announced) if tally and tally.announced is not None else None
-            )
-            reusable = [self.snapshots.make_room(lambda s: s is earlier or self._needed(s), announced)]
-            self._filling = [stock.buffer.id for stock in reusable if stock and stock.buffer]
-            snapshot = Snapshot(await take(reusable.pop()), version)
+            seat, term, reusable = self._view, exchange.board.term, [self._make_room(earlier)]
+            snapshot = Snapshot(await in_thread(lambda: draft.maker.take(draft, reusable)), version)
+            event.bytes = snapshot.holding.buffer.tensor.nbytes if snapshot.holding.buffer else 0
+            if computation:
+                waiting = "was still being merged or quantised"
+                await computation.run(exchange, version, term, snapshot.holding.stock)
             if earlier and not await in_thread(lambda: earlier.equals(snapshot)):
                 raise ValueError(
                     f"version {version} was published with other weights, which generators may have: "
@@ -89,6 +91,11 @@ class Publishing(Role):
                 )
             snapshot.sample = await self._replicas.sample(snapshot.holding.stock)
             return seat, snapshot
+
+        def late() -> str:
+            if self.retention.stale(version):
+                return f"version {version} needs a new run, and the store has not said whether one has begun"
+            return f"version {version} {(trades and exchange.why_waiting()) or waiting}"
 
         async with contextlib.AsyncExitStack() as turn:
             seat, snapshot = await within(timeout, fill, late)
@@ -99,24 +106,32 @@ class Publishing(Role):
                 return ticket
             snapshot.holding.sent = ticket.sent
             if seat:
-                snapshot.seat(seat.run, seat.term)
+                self._seat(snapshot, seat)
                 ticket.delivery.run, ticket.term = seat.run, seat.term
-                self._published_in = {version: seat}
-            self._compare(snapshot)
+            self._scan(snapshot)
             if seat is None or seat.term == self.retention.term:
                 self.retention.last = version
-            self.snapshots.all = [s for s in self.snapshots.all if not replaces(snapshot, s)]
+            self.snapshots.drop_replaced_by(snapshot)
             self.snapshots.all.append(snapshot)
             self.react()
             return ticket
 
-    async def _admit(self, version: int, turn: contextlib.AsyncExitStack) -> Snapshot | None:
-        """Take the turn, check the version's number, and wait until there is room for it.
+    async def _formed(self) -> None:
+        """Wait until every rank has joined, unless that can no longer happen."""
+        self.exchange.awaited = set()
+        await self.membership.confirm()
+        if self.retention.broken:
+            await self.membership.catch_up()  # a new run may have begun a moment ago
+        await self.changed.until(
+            lambda: self.exchange.board.term is not None or self.retention.broken or self.membership.error
+        )
+
+    async def _admit(self, version: int) -> Snapshot | None:
+        """Check the version's number, and wait until there is room for it.
 
         Returns the snapshot that it repeats, if this rank still has that.
         """
-        membership = self.membership
-        await turn.enter_async_context(self._turn)
+        membership, earlier = self.membership, None
         await membership.confirm()
         if self._finished:
             raise RuntimeError("this publisher has called finish(), so it can publish no more")
@@ -128,14 +143,13 @@ class Publishing(Role):
                 )
             await membership.catch_up()
             membership.check()
-        earlier, which = None, (self.retention.term, version)
         if self.retention.broken:
             # It is kept all the same: the run goes on if the ranks that are missing have only stalled.
             log.warning("version %d cannot become complete now: %s", version, self.tracking.why_broken())
             if self._reused(version):
-                return None
+                return None  # and the first attempt stays, for a repeat to be compared with
         elif self._interrupted(version):
-            earlier = next((s for s in self.snapshots.all if (s.term, s.version) == which), None)
+            earlier = self.snapshots.get(self.retention.term, version)
         elif self.retention.stale(version):
             raise ValueError(f"versions must rise within a run, but {version} follows {self.retention.last}")
         for old in [s for s in self.snapshots.all if isinstance(s.holding, Live) and s is not earlier]:
@@ -144,6 +158,13 @@ class Publishing(Role):
         await self.changed.until(lambda: self.snapshots.has_room(self._needed) or membership.error)
         membership.check()
         return earlier
+
+    def _make_room(self, earlier: Snapshot | None) -> ShardBuffer | None:
+        told = self._team.order.announced if self._team.order else None
+        announced = None if told is None else Stamp(self.retention.run, told)
+        stock = self.snapshots.make_room(lambda s: s is earlier or self._needed(s), announced)
+        self._filling = [stock.buffer.id] if stock and stock.buffer else []
+        return stock
 
     def _reused(self, version: int) -> bool:
         """Whether the broken run has used this number, so that nothing may take new weights for that version."""
@@ -158,7 +179,7 @@ class Publishing(Role):
         stamp = Stamp(now.run, version)
         return head is None or head.stamp < stamp or any(s.stamp == stamp for s in self.snapshots.all)
 
-    def _compare(self, snapshot: Snapshot) -> None:
+    def _scan(self, snapshot: Snapshot) -> None:
         """Start the scan for changes, if some reader is likely to ask for them."""
         if not (self.snapshots.all and any(reader.wants_deltas for reader in self.serving.readers)):
             return
@@ -204,14 +225,14 @@ class Publishing(Role):
             if self._counter and self._comparer:
                 statuses = self._team.statuses
                 self._comparer.observe(statuses)
-                self._team.announce(
-                    self._counter.decide(time.monotonic(), statuses, self._comparer.manifests)
-                )
-                for member, status in self._team.statuses.items():
+                tally = self._counter.decide(time.monotonic(), statuses, self._comparer.manifests)
+                self._team.announce(tally)
+                for member, status in statuses.items():
                     if status.snapshots:
                         self._team.note_progress(member, view.run, status.snapshots[-1][0])
-            if tally := self._team.order:
-                self.retention.hear(tally, self.snapshots.all)
+            if self._team.order:
+                self.retention.hear(self._team.order, self.snapshots.all)
+        self.exchange.board.follow(view.term if view and view.active else None, self._team.order)
         return min(self.tracking.observe(), self._counter.wake if self._counter else math.inf)
 
     def _forget_unformed(self) -> None:
@@ -233,10 +254,20 @@ class Publishing(Role):
     def _adopt(self, view: View) -> None:
         """What was published while the other ranks were still joining belongs to the term that they form."""
         for snapshot in [s for s in self.snapshots.all if s.term is None]:
-            snapshot.seat(view.run, view.term)
-            self._published_in = {snapshot.version: view}
-            self.snapshots.all = [s for s in self.snapshots.all if not replaces(snapshot, s)]
+            self._seat(snapshot, view)
+            self.snapshots.drop_replaced_by(snapshot)
         self.tracking.adopt(view)
+
+    def _seat(self, snapshot: Snapshot, view: View) -> None:
+        snapshot.seat(view.run, view.term)
+        self._published_in = {snapshot.version: view}
+
+    def _last_of(self, member: str) -> int | None:
+        """The last version that a rank has published in this term, as far as this one knows."""
+        if member == self.membership.me.id:
+            return max((s.version for s in self.snapshots.all if s.term == self.retention.term), default=None)
+        status = self._team.statuses.get(member)
+        return status.snapshots[-1][0] if status and status.snapshots else None
 
     @property
     def _view(self) -> View | None:
@@ -256,17 +287,21 @@ class Publishing(Role):
         return None
 
     def readable(self) -> dict[Held, Readable]:
-        return readable(self.snapshots)
+        return self.snapshots.readable()
 
-    def counters(self) -> Counters:
-        ticket, progress = self.tracking.last, dict(self.membership.roster.progress)
-        return Counters(
-            ticket.delivery.version if ticket else None,
-            {g: progress[g].applied if g in progress else None for g in list(self.tracking.groups.live)},
+    def statistics(self) -> Statistics:
+        ticket, roster = self.tracking.last, self.membership.roster
+        applied = {group: progress.applied for group, progress in dict(roster.progress).items()}
+        return dataclasses.replace(
+            super().statistics(),
+            version=ticket.delivery.version if ticket else None,
+            lags={group: lag(roster.head, applied.get(group)) for group in list(self.tracking.groups.live)},
             snapshot_bytes=sum(s.holding.layout.nbytes for s in list(self.snapshots.all) if s.holding.buffer),
         )
 
     async def deliver(self) -> None:
+        if self._computes:  # to leave at once would fail the `publish` of ranks that are still trading
+            await self.changed.until(self._traded)
         self._closing = True
         self.react()
         version = self.tracking.last.delivery.version if self.tracking.last else None
@@ -274,6 +309,13 @@ class Publishing(Role):
             if self.tracking.last and not self.tracking.groups.live and self.membership.me.world_size > 1:
                 await self._await_comparison(self.tracking.last)
             await self.changed.until(lambda: self.membership.error or not self._outstanding())
+
+    def _traded(self) -> bool:
+        ticket, tally, term = self.tracking.last, self._team.order, self.exchange.board.term
+        if ticket is None or term is None or ticket.term != term:
+            return True
+        limits = [] if tally is None else [tally.complete, (tally.floor or 0) - 1]
+        return any(limit is not None and limit >= ticket.delivery.version for limit in limits)
 
     def _outstanding(self) -> bool:
         ticket, head, tally = self.tracking.last, self.membership.roster.head, self._team.order
@@ -307,10 +349,9 @@ class Publishing(Role):
             await self.changed.until(lambda: over() or not team.view)
 
     async def stop(self) -> None:
-        self._stopped = True
-        self.react()
         await self._team.tasks.stop()
         await self._scans.stop()
+        await self.exchange.aclose()
 
     async def aclose(self, cause: BaseException | None) -> None:
         await super().aclose(cause)

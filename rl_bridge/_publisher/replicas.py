@@ -55,8 +55,7 @@ class ReplicatedParts:
     async def compare(self, body: bytes) -> bytes:
         """Each group's checksums, or None if this rank no longer has the version."""
         comparison = await in_thread(lambda: msgpack.decode(_comparisons, body))
-        which = (comparison.term, comparison.version)
-        snapshot = next((s for s in self._snapshots.all if (s.term, s.version) == which), None)
+        snapshot = self._snapshots.get(comparison.term, comparison.version)
         if snapshot is None:
             return msgspec.msgpack.encode(None)
         self._asked, self._samples = (comparison, snapshot.holding.layout.digest), weakref.WeakKeyDictionary()
@@ -64,14 +63,16 @@ class ReplicatedParts:
         return msgspec.msgpack.encode(sums if snapshot in self._snapshots.all else None)
 
     async def keep(self, body: bytes) -> bytes:
-        def decode() -> tuple[bytes, ShardLayout]:
-            manifest = ShardLayout.decode(body)
-            return manifest.digest, manifest
-
-        digest, manifest = await in_thread(decode)
-        older = [item for item in self.manifests.items() if item[0] != digest]
-        self.manifests = dict([*older[1 - _MANIFESTS :], (digest, manifest)])
+        manifest = await in_thread(lambda: decoded(body))
+        older = [item for item in self.manifests.items() if item[0] != manifest.digest]
+        self.manifests = dict([*older[1 - _MANIFESTS :], (manifest.digest, manifest)])
         return b""
+
+
+def decoded(encoded: bytes) -> ShardLayout:
+    layout = ShardLayout.decode(encoded)
+    _ = layout.digest  # worked out here, on a worker
+    return layout
 
 
 def _views(stock: ShardBuffer, regions: Regions) -> list[torch.Tensor]:

@@ -3,10 +3,11 @@
 import time
 from collections.abc import Callable
 
+from resilience._agreement import replaces
 from resilience._membership import Stamp
 from resilience._transfer import Frozen, Live, Loan, ShardBuffer
 
-from .._member import checksum
+from .._member import MOVED_ON, CheckedPart, Held, Readable, Unreadable, checksum
 
 _SPARE_FOR = 8  # publishes after which memory that a slow reader once needed is given back
 
@@ -51,6 +52,19 @@ class Snapshots:
         self.limit = limit
         self.all: list[Snapshot] = []  # oldest first
 
+    def get(self, term: int, version: int) -> Snapshot | None:
+        return next((s for s in self.all if (s.term, s.version) == (term, version)), None)
+
+    def drop_replaced_by(self, snapshot: Snapshot) -> None:
+        self.all = [s for s in self.all if not replaces(snapshot, s)]
+
+    def readable(self) -> dict[Held, Readable]:
+        return {
+            Held(s.stamp, s.holding.layout.digest, s.term or 0): self._readable(s)
+            for s in self.all
+            if s.stamp
+        }
+
     def has_room(self, needed: Callable[[Snapshot], bool]) -> bool:
         return sum(map(needed, self.all)) < self.limit
 
@@ -73,6 +87,17 @@ class Snapshots:
             return victim.holding.stock
         victim.let_go()  # its memory goes with its readers, and is never written again
         return None
+
+    def _readable(self, snapshot: Snapshot) -> Readable:
+        holding = snapshot.holding
+
+        def check(parts: list[CheckedPart]) -> None:
+            if snapshot not in self.all:  # it is taken out before its memory is used again
+                raise Unreadable(MOVED_ON)
+            if isinstance(holding, Live) and not holding.unchanged((part.name, part.box) for part in parts):
+                raise Unreadable("it keeps no snapshot, and its weights have changed since it published them")
+
+        return Readable(lambda: holding.stock, check)
 
 
 def _harm(snapshot: Snapshot) -> tuple[int, float]:

@@ -72,12 +72,8 @@ class Tracking:
                 if len(self._tickets) > _WATCHED and ticket.complete and ticket.delivery.done(1):
                     self._tickets.remove(ticket)
             lacking = self.lacking(roster.head.stamp, staged_counts=False) if roster.head else {}
-            self._behind = {
-                name: self._behind[name]
-                if self._behind.get(name, (None,))[0] == done
-                else (done, time.monotonic())
-                for name, done in lacking.items()
-            }
+            unchanged = {name: was for name, was in self._behind.items() if lacking.get(name) == was[0]}
+            self._behind = {name: (done, time.monotonic()) for name, done in lacking.items()} | unchanged
         return self._drop_overdue(self._apply_timeout)
 
     def lacking(self, stamp: Stamp, *, staged_counts: bool = True) -> dict[str, object]:
@@ -126,12 +122,11 @@ class Tracking:
             text += f"; late: {', '.join(map(repr, sorted(delivery.late)))}"
         else:
             text += f" of min_groups={min_groups}; no other group has applied it"
-        why = (
-            "its replicas are still being compared"
-            if comparing
-            else "not every trainer rank has published it"
-        )
-        return text if ticket.complete else f"{text}; {why}"
+        if ticket.complete:
+            return text
+        if comparing:
+            return f"{text}; its replicas are still being compared"
+        return f"{text}; not every trainer rank has published it"
 
     def keeping_up(self, max_lag: int | None) -> tuple[list[str], list[str]]:
         """The live groups that are at most `max_lag` behind the last published version, and the others."""
@@ -153,27 +148,20 @@ class Tracking:
         view = roster.views.get(TRAINER)
         if ticket.term == _NO_TERM:
             return True
-        if stamp is None or view is None:
-            return (
-                stamp is None
-                and view is not None
-                and view.active
-                and self._membership.me.id not in view.seats
-            )
+        if view is None:
+            return False
+        if stamp is None:
+            return view.active and self._membership.me.id not in view.seats
         if ticket.complete:
             return roster.head is not None and roster.head.stamp.run > stamp.run
-        return (
-            view.run != stamp.run or (view.term != ticket.term and ticket is self.last) or self._spoiled(view)
-        )
+        spoiled = view.spoiled and not view.active
+        return spoiled or view.run != stamp.run or (view.term != ticket.term and ticket is self.last)
 
     def why_broken(self) -> str:
         view = self._membership.roster.views.get(TRAINER)
         return (
             f"the trainer has changed ({view.reason if view else 'it is gone'}); publish again on every rank"
         )
-
-    def _spoiled(self, view: View) -> bool:
-        return not view.active and view.spoiled
 
     def _update(self, ticket: Ticket) -> None:
         head, stamp = self._membership.roster.head, ticket.stamp

@@ -114,14 +114,11 @@ class Applying:
 
     async def look_discarded(self) -> bool:
         """For `poll`, which is called for every token, and so lets a changed buffer or two pass."""
-        if (
-            self.may_unmap  # even while it looks
-            or self.state is not ApplyState.HELD
-            or not (target := self.target)
-            or time.monotonic() < self._next_look
-        ):
+        target, written = self.target, self.written
+        if self.may_unmap:  # even while it looks
             return False
-        written = self.written
+        if self.state is not ApplyState.HELD or not target or time.monotonic() < self._next_look:
+            return False
 
         def look() -> float:
             began = time.thread_time()
@@ -129,9 +126,8 @@ class Applying:
             self._next_look = time.monotonic() + max(_LOOK_EVERY, 100 * (time.thread_time() - began))
             return share or 0.0
 
-        return (
-            await in_thread(look) > _DISCARDED and self.state is ApplyState.HELD and self.written is written
-        )
+        share = await in_thread(look)
+        return share > _DISCARDED and self.state is ApplyState.HELD and self.written is written
 
     def close(self) -> None:
         """Let go of the caller's weights."""

@@ -3,17 +3,14 @@
 import contextlib
 from typing import Protocol
 
-import torch
-
-from resilience._layout import Piece, Shard
+from resilience._layout import Shard
 from resilience._membership import Membership
 from resilience._transfer import Describer, ShardBuffer
-from transport._runtime import Copies
 
 from .._member import MOVED_ON, Held, Readable, Unreadable
 from .._weights import Renamer, resolve
 from .applying import Applying
-from .elastic import GroupView
+from .elastic_weights import GroupView
 
 
 class Keeper(Protocol):
@@ -25,22 +22,10 @@ class Keeper(Protocol):
         """Keeps them mapped."""
 
 
-class _Kept(ShardBuffer):
-    def __init__(self, stock: ShardBuffer, keeper: Keeper) -> None:
-        super().__init__(stock.layout, stock.tensors)
-        self._keeper = keeper
-
-    def view(self, piece: Piece) -> torch.Tensor:
-        copy = torch.empty_like(live := super().view(piece), device="cpu")
-        with self._keeper.reading():
-            Copies([(copy, live)]).run()
-        return copy
-
-
 def readable(
-    applying: Applying, membership: Membership, rename: Renamer | None, keeper: Keeper | None, *, serve: bool
+    applying: Applying, membership: Membership, rename: Renamer | None, keeper: Keeper | None
 ) -> dict[Held, Readable]:
-    if not (serve or keeper):  # reading unmapped memory would kill the generator
+    if applying.may_unmap and not keeper:  # reading unmapped memory would kill the generator
         raise Unreadable("it has serve=False, so its weights may be unmapped or repacked, and are not read")
     target, stamp, live = applying.target, applying.stamp, applying.live
     if target is None or stamp is None:
@@ -63,11 +48,8 @@ def readable(
         found = Describer().describe(keeper.shards() if keeper else resolve(target.weights, rename=rename))
         if found.layout.digest != target.layout.digest:
             raise Unreadable("its weights have changed in name, shape, dtype or tying since its last sync")
-        return _Kept(found, keeper) if keeper else found
+        return found
 
     check()
-    return {
-        Held(
-            stamp, target.layout.digest, manifest=applying.manifest.digest if applying.manifest else b""
-        ): Readable(stock, check)
-    }
+    held = Held(stamp, target.layout.digest, manifest=applying.manifest.digest if applying.manifest else b"")
+    return {held: Readable(stock, check, keeper.reading if keeper else contextlib.nullcontext)}

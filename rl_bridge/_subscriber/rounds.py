@@ -16,7 +16,7 @@ from transport._runtime.recorder import CANCELLED, FAILED
 
 from .._member import passed_on
 from .applying import Applying
-from .elastic_weights import Shaping
+from .elastic_weights import ElasticWeights
 
 log = logging.getLogger("rl_bridge")
 _ERRORS: dict[Fault, type[Exception]] = {
@@ -45,16 +45,13 @@ class Rounds:
         self,
         membership: Membership,
         fetcher: Fetcher,
-        shaping: Shaping,
+        weights: ElasticWeights,
         applying: Applying,
         on_fetched: Callable[[int, Failure | None], None],
-        *,
-        staging: bool,
     ) -> None:
         self.current: Round | None = None
-        self._fetcher, self._shaping, self._applying = fetcher, shaping, applying
-        self._changed, self._on_fetched, self._stages = membership.changed, on_fetched, staging
-        self._membership = membership
+        self._fetcher, self._weights, self._applying = fetcher, weights, applying
+        self._membership, self._on_fetched = membership, on_fetched
         self._last: Round | None = None
         self._staging = Lock()
         self._tasks = Tasks(membership.fail)
@@ -87,7 +84,7 @@ class Rounds:
             self._applying.live.wanted.notify()  # the round before should stop waiting for a quiet moment
         async with self._staging:
             try:
-                failure = await self._recorded_fetch(round, order)
+                failure = await self._fetch(round, order)
                 if self.current is round:
                     self._on_fetched(order.round, failure)
                 await anyio.sleep_forever()
@@ -95,55 +92,36 @@ class Rounds:
                 with anyio.CancelScope(shield=True):
                     await self._free(round)
 
-    async def _recorded_fetch(self, round: Round, order: Order) -> Failure | None:
-        recorder, view, received = self._membership.recorder, self._membership.view, self._fetcher.received
-        before = received.nbytes
+    async def _fetch(self, round: Round, order: Order) -> Failure | None:
+        recorder, view = self._membership.recorder, self._membership.view
         with recorder.operation("fetch", epoch=view.epoch if view else None) as event:
             if order.stamp:
                 event.run, event.version = order.stamp.run, order.stamp.version
             try:
-                failure = await self._fetch(round, order, event)
-            finally:
-                event.bytes = received.nbytes - before
-            if failure:
-                error = round.error or Refused(failure)
+                await self._stage(round, order, event)
+            except Exception as error:
+                failure = _failure(error, round, order)
                 recorder.end(event, error, CANCELLED if failure.fault is Fault.STALE else FAILED)
-            return failure
-
-    async def _fetch(self, round: Round, order: Order, event: MemberEvent) -> Failure | None:
-        try:
-            target = await self._shaping.target()
-            event.tensors = len(target.layout.entries)
-            own, place = self._applying.holder_of(order.stamp), self._shaping.place(target)
-            round.request = FetchRequest(
-                target,
-                place,
-                order.holdings,
-                order.strict,
-                own,
-                reserve=not self._stages,
-                manifest=self._applying.manifest,
-            )
-            round.fetched = await self._fetcher.fetch(round.request)
-        except Refused as refusal:
-            log.info("a fetch has failed: %s", refusal)
-            return refusal.failure
-        except Exception as error:
-            if order.strict and isinstance(error, LayoutError):
-                self._membership.recorder.end(event, error, CANCELLED)
-                return Failure(Fault.STALE, str(error))  # no source was asked whether a mended version is out
-            round.error = error
-            fault = next(
-                (f for f in (Fault.LAYOUT, Fault.BACKEND) if isinstance(error, _ERRORS[f])), Fault.OTHER
-            )
-            kind = error.kind if isinstance(error, LayoutError) else "fetch"
-            return Failure(fault, repr(error) if fault is Fault.OTHER else str(error), kind)
+                return failure
         return None
+
+    async def _stage(self, round: Round, order: Order, event: MemberEvent) -> None:
+        target, applying, received = await self._weights.target(), self._applying, self._fetcher.received
+        event.tensors, before = len(target.layout.entries), received.nbytes
+        own, place = applying.holder_of(order.stamp), self._weights.place(target)
+        reserve = not self._weights.options.staging
+        round.request = FetchRequest(
+            target, place, order.holdings, order.strict, own, reserve=reserve, manifest=applying.manifest
+        )
+        try:
+            round.fetched = await self._fetcher.fetch(round.request)
+        finally:
+            event.bytes = received.nbytes - before
 
     async def _free(self, round: Round) -> None:
         """Fingerprint what was applied, while the bytes that it came from are still there, and let those go."""
         try:
-            await self._changed.until(lambda: not self._applying.copying)
+            await self._membership.changed.until(lambda: not self._applying.copying)
             if (live := round.live) and round.request:
                 target = round.request.target
                 if live.valid and self.current is None and not self._stopped:
@@ -153,3 +131,18 @@ class Rounds:
         finally:
             round.fetched, round.request, round.live = Fetched(), None, None
             self._fetcher.sources.release()
+
+
+def _failure(error: Exception, round: Round, order: Order) -> Failure:
+    """What the group is told of an error. The round keeps one that its caller should get."""
+    if isinstance(error, Refused):
+        log.info("a fetch has failed: %s", error)
+        return error.failure
+    if order.strict and isinstance(error, LayoutError):
+        return Failure(Fault.STALE, str(error))  # no source was asked whether a mended version is out
+    round.error = error
+    if isinstance(error, LayoutError):
+        return Failure(Fault.LAYOUT, str(error), error.kind)
+    if isinstance(error, BackendUnavailable):
+        return Failure(Fault.BACKEND, str(error), "fetch")
+    return Failure(Fault.OTHER, repr(error), "fetch")

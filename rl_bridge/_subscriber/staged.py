@@ -56,7 +56,7 @@ class Destination:
     async def run_hook(self, target: Target, version: int) -> None:
         if self.on_apply is None:
             return
-        applying, self.in_hook = self.front.core.applying, self.front.caller()
+        applying, self.in_hook = self.front.core.applying, self.front.task()
         try:
             if inspect.isawaitable(result := self.on_apply(version)):
                 await result

@@ -1,9 +1,10 @@
 """The generator's side."""
 
+import contextlib
 import inspect
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -15,16 +16,12 @@ from transport._link import LEASE, Settings
 from transport._runtime import fault_point, within
 from transport._runtime.recorder import DONE
 
-from .._member import AsyncObject, Front, Statistics, seconds, statistics, whole_number
-from .._member import front as _front
+from .._member import AsyncObject, Front, Joining, Statistics, check_label, seat, seconds, whole_number
 from .._weights import Rename, Weights, renamer, repeatable, resolve
-from .elastic import GroupView
-from .elastic_weights import Shape
+from .elastic_weights import GroupView, WeightOptions
 from .staged import Destination, Staged
 from .state import ApplyEvent
 from .subscribing import Subscribing
-
-S = TypeVar("S")
 
 
 class Subscriber(AsyncObject[Subscribing]):
@@ -54,8 +51,10 @@ class Subscriber(AsyncObject[Subscribing]):
         address: str | None = None,
         join_timeout: float | None = 60.0,
     ) -> None:
-        position, world_size = _front.seat(0 if rank is None else rank, world_size)
-        if _front.label("group", group) is None and (world_size > 1 or rank is None):
+        position, world_size = seat(0 if rank is None else rank, world_size)
+        check_label("group", group)
+        check_label("domain", domain)
+        if group is None and (world_size > 1 or rank is None):
             raise LayoutError(
                 "group= is needed for more than one rank and for a spare: give all ranks one name"
             )
@@ -67,10 +66,8 @@ class Subscriber(AsyncObject[Subscribing]):
         renaming = renamer(rename)
         given: Target | Callable[[GroupView], Weights]
         if callable(weights) and not isinstance(weights, torch.nn.Module):
-            given, floor = (
-                weights,
-                whole_number("min_world_size", 1 if min_world_size is None else min_world_size, 1),
-            )
+            given = weights
+            floor = whole_number("min_world_size", 1 if min_world_size is None else min_world_size, 1)
             if rank is not None and floor > world_size:
                 raise LayoutError(f"min_world_size={floor} is more than world_size={world_size}")
         elif rank is None or min_world_size not in (None, world_size):
@@ -80,23 +77,24 @@ class Subscriber(AsyncObject[Subscribing]):
             given, floor = Target(weights, resolve(weights, rename=renaming), position, world_size), None
 
         fixed = given if isinstance(given, Target) else None
-        self._declared = (rank if rank is None else position, world_size)
-        self._group = group or f"generator-{new_id()[:8]}"
-        staged_on = _front.device_or_none(staging_device)
-        device = staged_on or (fixed.device if fixed else None)
-        joining = _front.joining(url, backend, token, lease, device, address, linger, join_timeout)
+        self._declared = declared = (rank if rank is None else position, world_size)
+        self._group = team = group or f"generator-{new_id()[:8]}"
+        device = fixed.device if fixed and staging_device is None else staging_device
+        settings = Settings.checked(backend, token, lease, device)
+        joining = Joining(url, settings, join_timeout, address, linger)
+        staged_on = None if staging_device is None else settings.device
         limit = None if memory_limit is None else whole_number("memory_limit", memory_limit)
-        shape = Shape(given, renaming, on_group_change, limit, staged_on, Settings.checked().device, staging)
-        domain = _front.label("domain", domain)
-
-        team, declared = self._group, self._declared
+        own_device = Settings.checked().device
+        options = WeightOptions(
+            given, renaming, on_group_change, limit, staged_on, own_device, staging, serve
+        )
 
         def make() -> Subscribing:  # no `self` in here: that cycle would keep the weights alive
             me = MemberRecord(new_id(), team, *declared, domain=domain, min_world_size=floor)
-            return Subscribing(joining, me, shape, serve=serve, staging=staging)
+            return Subscribing(joining, me, options)
 
         self._front = Front("subscriber", make)
-        self._front.attendance = joining.settings.attendance
+        self._front.attendance = settings.attendance
         self._destination = Destination(self._front, fixed, renaming, on_apply)
 
     @property
@@ -134,21 +132,16 @@ class Subscriber(AsyncObject[Subscribing]):
 
     async def __aiter__(self) -> AsyncIterator[int]:
         """Sync again and again, until the trainer has called `finish()`."""
-        while True:
-            try:
-                version = await self.sync()
-            except RunFinished:
-                return
-            yield version
+        with contextlib.suppress(RunFinished):
+            while True:
+                yield await self.sync()
 
     async def fetch(self, min_version: int | None = None, *, timeout: float | None = None) -> Staged:
         """Stage the newest complete version, while the weights stay as they are."""
         deadline = _Deadline(min_version, timeout)
-        while True:
-            staged = await self._ask(deadline)
-            if deadline.met_by(staged):
-                return staged
+        while not deadline.met_by(staged := await self._ask(deadline)):
             staged.discard()
+        return staged
 
     async def sync(self, min_version: int | None = None, *, timeout: float | None = None) -> int:
         """Fetch and apply, and return the version."""
@@ -169,28 +162,16 @@ class Subscriber(AsyncObject[Subscribing]):
 
     async def poll(self) -> Staged | None:
         """Fetch in the background from now on. The nth call gives the same answer on every rank of the group."""
-        return await self._poll(lambda staged: staged)
-
-    def invalidate(self) -> None:
-        """Say that the weights were discarded or overwritten, so that the next sync writes them again."""
-        if core := self._front.last:
-            core.applying.note(ApplyEvent.INVALIDATE)
-            self._front.soon(core.invalidated)
-
-    def statistics(self) -> Statistics:
-        return statistics(self._front.last or self._front.core)
-
-    async def _poll(self, wrap: Callable[[Staged], S]) -> S | None:
         core = self._front.core
         undo: list[Callable[[], None]] = []
 
-        async def poll() -> S | None:
+        async def poll() -> Staged | None:
             if offer := core.abandoned():
                 undo.append(lambda: core.unsettled.watch(None))
             else:
                 offer = await core.poll()
                 undo.append(lambda: core.take_back(offer))
-            return wrap(self._stage(offer)) if offer else None
+            return self._stage(offer) if offer else None
 
         try:
             staged = await self._front.call(poll)
@@ -201,6 +182,15 @@ class Subscriber(AsyncObject[Subscribing]):
                 self._front.soon(step)
             raise
 
+    def invalidate(self) -> None:
+        """Say that the weights were discarded or overwritten, so that the next sync writes them again."""
+        if core := self._front.last:
+            core.applying.note(ApplyEvent.INVALIDATE)
+            self._front.soon(core.invalidated)
+
+    def statistics(self) -> Statistics:
+        return (self._front.last or self._front.core).statistics()
+
     def _stage(self, offer: Offer) -> Staged:
         core = self._front.core
         staged = Staged(self._destination, offer, core.rounds.current)
@@ -209,7 +199,7 @@ class Subscriber(AsyncObject[Subscribing]):
 
     async def _ask(self, deadline: "_Deadline") -> Staged:
         core = self._front.core
-        if self._destination.in_hook is not None and self._destination.in_hook == self._front.caller():
+        if self._destination.in_hook is not None and self._destination.in_hook == self._front.task():
             raise RuntimeError("on_apply cannot call fetch or sync: the group waits for it to return first")
 
         taken: list[Offer] = []
@@ -219,11 +209,8 @@ class Subscriber(AsyncObject[Subscribing]):
             return self._stage(taken[0])
 
         def late() -> str:
-            wanted = (
-                "a new version"
-                if deadline.min_version is None
-                else f"version {deadline.min_version} or later"
-            )
+            least = deadline.min_version
+            wanted = "a new version" if least is None else f"version {least} or later"
             return f"{core.membership.me.label} did not get {wanted}: {core.why_waiting()}"
 
         recorder = core.membership.recorder
@@ -248,11 +235,7 @@ class _Deadline:
         self._timeout, self._started = seconds("timeout", timeout), time.monotonic()
 
     def left(self) -> float | None:
-        return (
-            None
-            if self._timeout is None
-            else max(0.0, round(self._timeout - (time.monotonic() - self._started), 2))
-        )
+        return self._timeout and max(0.0, round(self._timeout - (time.monotonic() - self._started), 2))
 
     def met_by(self, staged: Staged) -> bool:
         return self.min_version is None or staged.version >= self.min_version

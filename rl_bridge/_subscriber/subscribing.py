@@ -1,6 +1,7 @@
 """A generator rank on the I/O thread: it carries out what the group agrees on."""
 
 import contextlib
+import dataclasses
 import logging
 import time
 from collections.abc import Callable
@@ -26,9 +27,9 @@ from resilience._membership.store import Txn
 from resilience._transfer import CHANGED, Fetched, Fetcher, FetchRequest, Lendable, Read, Target
 from transport import PeerLost
 
-from .._member import Counters, Held, Joining, PeerStatistics, Readable, Role
+from .._member import Held, Joining, PeerStatistics, Readable, Role, Statistics, lag
 from .applying import Applying
-from .elastic_weights import Shape, Shaping
+from .elastic_weights import ElasticWeights, WeightOptions
 from .readable import Keeper, readable
 from .rounds import Round, Rounds
 from .state import ApplyEvent, ApplyState
@@ -40,19 +41,14 @@ log = logging.getLogger("rl_bridge")
 class Subscribing(Role):
     """A generator rank's side on the I/O thread: its place in the group, its rounds and its weights."""
 
-    def __init__(
-        self, joining: Joining, me: MemberRecord, shape: Shape, *, serve: bool, staging: bool
-    ) -> None:
+    def __init__(self, joining: Joining, me: MemberRecord, options: WeightOptions) -> None:
         super().__init__(joining, me)
-        membership = self.membership
-        self._serve, self._rename = serve, shape.rename
+        membership, serve = self.membership, options.serve
         self.keeper: Keeper | None = None
         self.fetcher = Fetcher(membership, self.settings, serve=serve)
         self.applying = Applying(lends=serve or me.min_world_size is not None, may_unmap=not serve)
-        self._shaping = Shaping(membership, shape)
-        self.rounds = Rounds(
-            membership, self.fetcher, self._shaping, self.applying, self._fetched, staging=staging
-        )
+        self._weights = ElasticWeights(membership, options)
+        self.rounds = Rounds(membership, self.fetcher, self._weights, self.applying, self._fetched)
         self._rank = Rank(membership.me)
         self._follower = self._rank.follower
         self._team = Team(membership, Status, Order, self.react)
@@ -60,8 +56,7 @@ class Subscribing(Role):
         self._offer: Offer | None = None  # the last one that the caller got
         self._concluded: Offer | None = None  # the last one that it applied, or failed to
         self.unsettled = Unsettled(patience=2 * self.settings.lease)
-        self._stopped = False
-        membership.duty = self._announce
+        membership.duty, membership.on_return = self._announce, self._returned
         membership.may_grow = lambda: self._rank.may_grow
 
     # Decisions
@@ -90,12 +85,17 @@ class Subscribing(Role):
     def _standing_view(self) -> View | None:
         """To leave a view that the store has only lost would undo rounds that the other ranks still count on."""
         membership, held = self.membership, self._view
-        lost = (
+        if (
             held
             and not membership.error
             and transactions.has_lost(membership.roster, membership.me.team, held)
-        )
-        return held if lost else membership.view
+        ):
+            return held
+        return membership.view
+
+    def _returned(self) -> None:
+        if (me := self.membership.me).world_size > 1:
+            self.trouble = f"{me.label} was silent for its whole lease, and its group has changed since"
 
     def _note_applied(self) -> None:
         order = self._team.order
@@ -113,7 +113,7 @@ class Subscribing(Role):
         active = view if view and view.active else None
         self._team.enter(active)
         self._rank.enter(active)
-        self._shaping.enter(view, self.applying.target)
+        self._weights.enter(view, self.applying.target)
 
     def _distrust(self, reason: str) -> None:
         if self.trouble != reason:
@@ -122,11 +122,9 @@ class Subscribing(Role):
 
     def _announce(self) -> Txn | None:
         view, progress = self._rank.view, self._rank.progress
-        return (
-            transactions.announce(self.membership.roster, self._rank.me.team, view, progress)
-            if view and progress
-            else None
-        )
+        if view and progress:
+            return transactions.announce(self.membership.roster, self._rank.me.team, view, progress)
+        return None
 
     def _fetched(self, round: int, failure: Failure | None) -> None:
         self._follower.fetched(round, failure)
@@ -283,7 +281,7 @@ class Subscribing(Role):
         self._follower.discarded(False)
         self.react()
         holdings = [h for h in catalog(self.membership.roster, ()).versions.get(stamp, ()) if h.member != me]
-        request = FetchRequest(target, self._shaping.place(target), holdings, strict=False, own=None)
+        request = FetchRequest(target, self._weights.place(target), holdings, strict=False, own=None)
         fetcher = Fetcher(self.membership, self.settings, serve=False)  # the other may hold the next version
         fetcher.received = self.fetcher.received
         try:
@@ -331,19 +329,19 @@ class Subscribing(Role):
         return live if live and live.layout.digest == read.digest and live.readable() else CHANGED
 
     def readable(self) -> dict[Held, Readable]:
-        return readable(self.applying, self.membership, self._rename, self.keeper, serve=self._serve)
+        return readable(self.applying, self.membership, self._weights.options.rename, self.keeper)
 
-    def counters(self) -> Counters:
-        fetcher, stamp = self.fetcher, self.applying.stamp
-        return Counters(
-            stamp.version if stamp else None,
-            {self.membership.me.team: stamp},
+    def statistics(self) -> Statistics:
+        common, fetcher, stamp = super().statistics(), self.fetcher, self.applying.stamp
+        sources = list(fetcher.sources.open.values())
+        peers = [PeerStatistics(s.link.control.peer, s.link.name, False, s.rate) for s in sources]
+        return dataclasses.replace(
+            common,
+            version=stamp.version if stamp else None,
+            lags={self.membership.me.team: lag(self.membership.roster.head, stamp)},
             bytes_fetched=fetcher.received.nbytes,
             plans_made=fetcher.plans_made,
-            sources=tuple(
-                PeerStatistics(s.link.control.peer, s.link.name, False, s.rate)
-                for s in list(fetcher.sources.open.values())
-            ),
+            peers=(*common.peers, *peers),
         )
 
     async def deliver(self) -> None:
@@ -370,11 +368,9 @@ class Subscribing(Role):
         return any(isinstance(stamp, Stamp) and stamp >= offer.stamp for stamp in known)
 
     async def stop(self) -> None:
-        self._stopped = True
-        self.react()
         await self.rounds.stop()
         await self._team.tasks.stop()
         await self.fetcher.aclose()
         # This object is full of cycles, so what it kept would stay until the next full collection.
         self.applying.close()
-        self._shaping.close()
+        self._weights.close()

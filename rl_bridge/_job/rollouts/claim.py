@@ -15,6 +15,7 @@ from transport import AuthError, PeerLost, ProtocolError, TransportError
 from transport._link import Server, sockets
 from transport._runtime import NobodyListens
 
+from ..._member import Joining
 from . import protocol
 
 _RENEWALS = 5  # in each lease
@@ -24,13 +25,14 @@ _DOUBT_SECONDS = 2.0
 class NameClaim(Session):
     """An inbox's port, and the record that leads outboxes to it. It takes the name over from a dead inbox."""
 
-    def __init__(self, url: str, token: bytes, lease: float, name: str, address: str | None) -> None:
-        super().__init__(url, token, lease)
+    def __init__(self, joining: Joining, name: str) -> None:
+        token, lease = joining.settings.token, joining.settings.lease
+        super().__init__(joining.url, token, lease)
         self.me = protocol.InboxRecord(new_id(), name, None, 1, lease, host=self.host)
         self.topics: questions.Topics = {}
         answer = functools.partial(questions.answer, my_id=self.me.id, topics=self.topics)
         self.server = Server(token, lease, {JobService.QUESTION: answer})
-        self._name, self._key, self._address = name, protocol.KEY + name, address
+        self._name, self._key, self._address = name, protocol.KEY + name, joining.address
         self.obstacle = ""
         self._lease_id = 0
         self._sure_until = 0.0

@@ -7,7 +7,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import anyio
@@ -17,28 +16,16 @@ from resilience import RunFinished
 from resilience._membership import JobService, MemberOwner, MemberRecord, MemberRecorder, Session, new_id
 from transport import BackendUnavailable, Closed, TransportError
 from transport._channel import Sending
-from transport._link import Settings
-from transport._runtime import IoThread, current, recording, within
+from transport._runtime import current, recording, within
 from transport._runtime.recorder import FAILED
 
+from ..._member import Joining
 from . import protocol
-from .traffic import OutboxStatistics, open_outboxes
+from .traffic import OutboxStatistics
 
 log = logging.getLogger("rl_bridge")
 _RETRY, _LONGEST_RETRY = 0.01, 1.0
 _QUIET_SECONDS = 30.0  # without an inbox, before a call that waits for one says so in the log
-
-
-@dataclass(frozen=True)
-class OutboxOptions:
-    """An outbox's checked arguments."""
-
-    url: str
-    name: str
-    group: str
-    settings: Settings
-    linger: float
-    join_timeout: float | None
 
 
 class Parcel(NamedTuple):
@@ -56,15 +43,11 @@ class Delivering(Session):
     `add` is called on the owner's thread, and the rest on the I/O thread.
     """
 
-    io: IoThread
-
-    def __init__(self, options: OutboxOptions) -> None:
-        super().__init__(options.url, options.settings.token, options.settings.lease)
-        self._options, self._id = options, new_id()
-        self.peer = f"inbox {options.name!r}"
-        self.recorder = MemberRecorder(
-            MemberOwner(self._id, f"outbox of group {options.group!r}"), self.token
-        )
+    def __init__(self, joining: Joining, name: str, group: str) -> None:
+        super().__init__(joining.url, joining.settings.token, joining.settings.lease)
+        self._joining, self._name, self._group, self._id = joining, name, group, new_id()
+        self.peer = f"inbox {name!r}"
+        self.recorder = MemberRecorder(MemberOwner(self._id, f"outbox of group {group!r}"), self.token)
         self.max_bytes = 0  # until an inbox has said
         self._lock = threading.Lock()
         self._kept: deque[Parcel] = deque()
@@ -79,20 +62,18 @@ class Delivering(Session):
         self.on_change = self._follow
 
     async def open(self) -> None:
-        self.io = current()
+        self._io = current()
         recording.start(self.recorder)
-        await within(self._options.join_timeout, super().open, lambda: f"cannot reach the job: {self.outage}")
+        await within(self._joining.timeout, super().open, lambda: f"cannot reach the job: {self.outage}")
         self.tasks.start(self._deliver)
-        open_outboxes[self._id] = self.statistics
 
     async def linger(self) -> None:
         try:
-            await within(self._options.linger, self.flush, self.lacking)
+            await within(self._joining.linger, self.flush, self.lacking)
         except RunFinished:
             log.info("%s", self.lacking())
 
     async def aclose(self, cause: BaseException | None = None) -> None:
-        open_outboxes.pop(self._id, None)
         self._leaving = True
         self.fail(Closed("this outbox is closed"))
         await super().aclose()
@@ -101,7 +82,7 @@ class Delivering(Session):
         await recording.stop(self.recorder, cause)
 
     def statistics(self) -> OutboxStatistics:
-        name, group, pending = self._options.name, self._options.group, self._added - self._settled
+        name, group, pending = self._name, self._group, self._added - self._settled
         return OutboxStatistics(
             self._id, name, group, self._end is not None, self._added, self._bytes, pending, self._resent
         )
@@ -120,7 +101,7 @@ class Delivering(Session):
                 if end.offer(end.prepare(parcel.tensors, parcel.meta)):
                     self._sent += 1
                 else:
-                    self.io.soon(self.changed.notify)
+                    self._io.soon(self.changed.notify)
             return True
 
     def check_usable(self) -> None:
@@ -132,10 +113,11 @@ class Delivering(Session):
     def _finished(self) -> bool:
         return self._inbox_closed and self.roster.head is not None and self.roster.head.finished
 
-    async def room(self, cost: int, seconds: float) -> None:
-        """Wait until an item fits, or is known to be too large."""
-        with anyio.move_on_after(seconds):
-            await self._until(lambda: self._cost + cost <= self.max_bytes or 0 < self.max_bytes < cost)
+    async def room(self, cost: int, deadline: float, timeout: float | None) -> None:
+        """Wait until an item fits, or is known to be too large. `timeout` is what the deadline was set by."""
+        with anyio.move_on_after(deadline - time.monotonic()):
+            return await self._until(lambda: self._cost + cost <= self.max_bytes or 0 < self.max_bytes < cost)
+        raise TimeoutError(f"{self._obstacle()} (timeout={timeout:g} s)")
 
     async def flush(self) -> None:
         target = self._added
@@ -152,16 +134,13 @@ class Delivering(Session):
             if time.monotonic() >= warn_at:
                 warn_at = math.inf
                 if not self._end:
-                    log.warning("group %r still waits: %s", self._options.group, self.obstacle())
+                    log.warning("group %r still waits: %s", self._group, self._obstacle())
             await self.changed.wait(warn_at - time.monotonic())
 
-    async def explain(self) -> str:
-        return self.obstacle()
-
-    def obstacle(self) -> str:
+    def _obstacle(self) -> str:
         if self._end:
             return f"{self.peer} is not taking items as fast as they come"
-        if protocol.find(self.roster, self._options.name):
+        if protocol.find(self.roster, self._name):
             return self._trouble or f"{self.peer} has not let this outbox in yet"
         names = [inbox.team for inbox in protocol.inboxes(self.roster)]
         return (
@@ -170,21 +149,18 @@ class Delivering(Session):
 
     def lacking(self) -> str:
         count = self._added - self._arrived
-        return f"{count} items of group {self._options.group!r} have not arrived: {self.obstacle()}"
+        return f"{count} items of group {self._group!r} have not arrived: {self._obstacle()}"
 
     def _follow(self) -> None:
         """Leave an inbox once another has its name. A record that is merely gone may be the store's fault."""
-        if (
-            self._visit
-            and (inbox := protocol.find(self.roster, self._options.name))
-            and inbox.id != self._visit[0]
-        ):
+        inbox = protocol.find(self.roster, self._name)
+        if self._visit and inbox and inbox.id != self._visit[0]:
             self._visit[1].cancel()
 
     async def _deliver(self) -> None:
         delay = _RETRY
         while True:
-            inbox = await self.changed.until(lambda: protocol.find(self.roster, self._options.name))
+            inbox = await self.changed.until(lambda: protocol.find(self.roster, self._name))
             started = time.monotonic()
             with anyio.CancelScope() as scope:
                 self._visit = inbox.id, scope
@@ -194,21 +170,19 @@ class Delivering(Session):
                     if type(error) is BackendUnavailable:  # the rest may pass, a lack of descriptors too
                         raise
                     if self._trouble != str(error):
-                        log.info("group %r: %s", self._options.group, error)
+                        log.info("group %r: %s", self._group, error)
                         self.recorder.note(
                             "connect", FAILED, str(error), peer=self.peer, error=type(error).__name__
                         )
                     self._trouble = str(error)
-                delay = (
-                    _RETRY if time.monotonic() - started > _LONGEST_RETRY else min(2 * delay, _LONGEST_RETRY)
-                )
+                lasted = time.monotonic() - started
+                delay = _RETRY if lasted > _LONGEST_RETRY else min(2 * delay, _LONGEST_RETRY)
                 await anyio.sleep(delay)
 
     async def _connect(self, inbox: MemberRecord) -> None:
-        options = self._options
-        link = await self.link(inbox, JobService.INBOX, options.settings, sending=True)
+        link = await self.link(inbox, JobService.INBOX, self._joining.settings, sending=True)
         try:
-            link.control.post(protocol.OutboxHello(inbox.id, self._id, options.group, self._settled))
+            link.control.post(protocol.OutboxHello(inbox.id, self._id, self._group, self._settled))
             welcome = await link.control.receive(protocol.welcomes)
             if not self._settled <= welcome.settled <= welcome.received <= self._added:
                 raise link.control.violation("it counts items that this outbox does not have")

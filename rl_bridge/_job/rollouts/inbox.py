@@ -4,13 +4,11 @@ import os
 import time
 from collections.abc import Sequence
 
-from resilience._membership.store import check_url
 from transport._link import LEASE, Settings, check_timeout, parse
 from transport._runtime import check_cancelled, deadline_of, share_loop
 
-from ..._member import AsyncObject, Front, seconds, whole_number
-from .collecting import Collecting, InboxOptions
-from .protocol import required_label
+from ..._member import AsyncObject, Front, Joining, check_label, whole_number
+from .collecting import Collecting
 from .queues import Item
 from .traffic import InboxStatistics
 
@@ -35,18 +33,12 @@ class Inbox(AsyncObject[Collecting]):
         address: str | None = None,
         join_timeout: float | None = None,
     ) -> None:
-        check_url(url)
         if address := address or os.environ.get("RL_BRIDGE_ADDRESS"):
             parse(address)
-        options = InboxOptions(
-            url,
-            required_label("name", name),
-            Settings.checked(backend, token, lease, "cpu"),
-            whole_number("max_bytes", max_bytes, _LEAST_BYTES),
-            address,
-            seconds("join_timeout", join_timeout),
-        )
-        self._front = Front("inbox", lambda: Collecting(options))
+        check_label("name", name, required=True)
+        joining = Joining(url, Settings.checked(backend, token, lease, "cpu"), join_timeout, address)
+        max_bytes = whole_number("max_bytes", max_bytes, _LEAST_BYTES)
+        self._front = Front("inbox", lambda: Collecting(joining, name, max_bytes))
 
     async def get(self, min_version: int | None = None, *, timeout: float | None = None) -> Item:
         """The next item, from each outbox in turn. Older ones than `min_version` are dropped and counted.
@@ -61,9 +53,9 @@ class Inbox(AsyncObject[Collecting]):
             await check_cancelled()
             await share_loop(_LEAST_BYTES)
             while True:
-                if core.claim.in_doubt:
-                    await core.io.call(core.claim.confirm)
-                core.claim.check()
+                if core.in_doubt:
+                    await self._front.io.call(core.confirm)
+                core.check()
                 while taken := core.queues.take(oldest):
                     item, origin = taken
                     core.settled(origin)
@@ -73,7 +65,7 @@ class Inbox(AsyncObject[Collecting]):
                     core.recorder.note("refuse", peer=origin.label, version=item.version)
                 if (left := deadline - time.monotonic()) <= 0:
                     raise TimeoutError(f"{_lacking(core, oldest)} (timeout={timeout:g} s)")
-                await core.io.call(lambda: core.wait(left))
+                await self._front.io.call(lambda: core.wait(left))
 
     def statistics(self) -> InboxStatistics:
         """Also after the inbox has closed."""
@@ -83,4 +75,4 @@ class Inbox(AsyncObject[Collecting]):
 def _lacking(core: Collecting, oldest: int) -> str:
     groups = [name for name, traffic in core.statistics().groups.items() if traffic.outboxes]
     senders = f"groups {groups[:10]} are connected" if groups else "no outbox is connected"
-    return f"{core.claim.me.label} has no item{f' of version {oldest} or later' if oldest > 0 else ''}; {senders}"
+    return f"{core.me.label} has no item{f' of version {oldest} or later' if oldest > 0 else ''}; {senders}"

@@ -1,19 +1,16 @@
 """A generator's end of the way back."""
 
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
-from resilience._membership.store import check_url
 from transport._channel import Bundle, Form, encode_meta
-from transport._link import LEASE, Settings, check_seconds, check_timeout
+from transport._link import LEASE, Settings, check_timeout
 from transport._runtime import check_cancelled, deadline_of, share_loop, within
 
-from ..._member import AsyncObject, Front, seconds, whole_number
-from .delivering import Delivering, OutboxOptions, Parcel
-from .protocol import required_label
+from ..._member import AsyncObject, Front, Joining, check_label, whole_number
+from .delivering import Delivering, Parcel
 from .traffic import OutboxStatistics
 
 
@@ -35,16 +32,10 @@ class Outbox(AsyncObject[Delivering]):
         linger: float = 30.0,
         join_timeout: float | None = None,
     ) -> None:
-        check_url(url)
-        options = OutboxOptions(
-            url,
-            required_label("name", name),
-            required_label("group", group),
-            Settings.checked(backend, token, lease, "cpu"),
-            check_seconds("linger", linger),
-            seconds("join_timeout", join_timeout),
-        )
-        self._front = Front("outbox", lambda: Delivering(options))
+        check_label("name", name, required=True)
+        check_label("group", group, required=True)
+        joining = Joining(url, Settings.checked(backend, token, lease, "cpu"), join_timeout, linger=linger)
+        self._front = Front("outbox", lambda: Delivering(joining, name, group))
 
     async def put(
         self,
@@ -81,9 +72,7 @@ class Outbox(AsyncObject[Delivering]):
                     parcel = parcel or Parcel(bundle.host_copy(), envelope, form.nbytes, cost)
                     if core.add(parcel):
                         break
-                if (left := deadline - time.monotonic()) <= 0:
-                    raise TimeoutError(f"{await core.io.call(core.explain)} (timeout={timeout:g} s)")
-                await core.io.call(lambda: core.room(cost, left))
+                await self._front.io.call(lambda: core.room(cost, deadline, timeout))
             event.bytes = form.nbytes
         await share_loop(cost)
 
@@ -92,7 +81,7 @@ class Outbox(AsyncObject[Delivering]):
         core = self._front.core
         check_timeout(timeout)
         with core.recorder.operation("flush", peer=core.peer):
-            await core.io.call(lambda: within(timeout, core.flush, core.lacking))
+            await self._front.io.call(lambda: within(timeout, core.flush, core.lacking))
 
     def statistics(self) -> OutboxStatistics:
         """Also after the outbox has closed."""

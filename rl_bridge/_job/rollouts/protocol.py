@@ -1,12 +1,10 @@
 """An inbox's record in the job's store, and how a connection to it starts. Items count from 0 in each outbox."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 
 from resilience._membership import MemberRecord, Roster, records
-
-from ..._member import label
 
 KEY = "inbox/"
 STATUS = "traffic"
@@ -48,14 +46,5 @@ def find(roster: Roster, name: str) -> InboxRecord | None:
 
 
 def inboxes(roster: Roster) -> list[InboxRecord]:
-    return [
-        records.decode(k, r.value, InboxRecord)
-        for k, r in sorted(roster.records.items())
-        if k.startswith(KEY)
-    ]
-
-
-def required_label(name: str, value: Any) -> str:
-    if (checked := label(name, value)) is None:
-        raise ValueError(f"{name} must be printable text of 1 to 200 characters, not None")
-    return checked
+    names = sorted(key.removeprefix(KEY) for key in roster.records if key.startswith(KEY))
+    return [inbox for name in names if (inbox := find(roster, name))]

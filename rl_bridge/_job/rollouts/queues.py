@@ -83,16 +83,8 @@ class Queues:
             if for_good:
                 del self._origins[origin.id]
 
-    def add(
-        self,
-        origin: Origin,
-        tensors: dict[str, torch.Tensor],
-        meta: Any,
-        version: int,
-        nbytes: int,
-        cost: int,
-    ) -> None:
-        item, traffic = Item(tensors, meta, origin.group, version, origin.id, origin.received), origin.traffic
+    def add(self, origin: Origin, item: Item, nbytes: int, cost: int) -> None:
+        traffic = origin.traffic
         with self._lock:
             if not origin.items:
                 self._turns.append(origin)
@@ -102,7 +94,7 @@ class Queues:
             traffic.received += 1
             traffic.waiting += 1
             traffic.bytes += nbytes
-            traffic.version = version
+            traffic.version = item.version
 
     def take(self, min_version: int) -> tuple[Item, Origin] | None:
         """The next item in turn. If it is older than `min_version` it counts as refused, and costs no turn."""

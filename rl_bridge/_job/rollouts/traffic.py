@@ -1,7 +1,5 @@
-"""Counters of inboxes and outboxes, and the lists of those that are open in this process."""
+"""Counters of inboxes and outboxes."""
 
-import os
-from collections.abc import Callable
 from dataclasses import dataclass
 
 
@@ -50,9 +48,3 @@ class OutboxStatistics:
     pending: int
     """Items that it keeps, since the inbox's owner has not taken them yet."""
     resent: int
-
-
-open_inboxes: dict[str, Callable[[], InboxStatistics]] = {}  # by id
-open_outboxes: dict[str, Callable[[], OutboxStatistics]] = {}
-os.register_at_fork(after_in_child=open_inboxes.clear)
-os.register_at_fork(after_in_child=open_outboxes.clear)

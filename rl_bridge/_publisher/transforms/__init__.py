@@ -1,6 +1,7 @@
 """Snapshots that are computed, not copied: merged LoRA and block-wise FP8."""
 
-from .exchange_role import ExchangingPublisher
-from .pipeline import Pipeline, Prepared
+from .compute import Computation
+from .exchange import Exchange
+from .recipe import Recipe, make_recipe
 
-__all__ = ["ExchangingPublisher", "Pipeline", "Prepared"]
+__all__ = ["Computation", "Exchange", "Recipe", "make_recipe"]

@@ -1,7 +1,6 @@
 """Fills a snapshot with merged and quantised tensors, one small tile at a time."""
 
 import contextlib
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -17,11 +16,11 @@ from transport._runtime.cuda import streams
 from ..._weights import Factor, Trained
 from ..._weights import fp8 as blocks
 from .contributions import Posts
-from .exchange import PulledPart
-from .exchange_role import ExchangingPublisher
+from .exchange import Exchange, PulledPart, Trade
 from .recipe import PEAKS, ComputedTensor, Recipe
 
 T = TypeVar("T")
+_Work = Callable[[ComputedTensor, dict[str, torch.Tensor]], None]  # given the whole LoRA factors, by key
 # Elements at a time: within the cache on a CPU, and enough to hide the launches on a GPU.
 _HOST_TILE, _GPU_TILE = 1 << 18, 1 << 23
 
@@ -48,46 +47,38 @@ class Computation:
         yield from (tensor for tensors in self._tensors.values() for tensor in tensors)
         yield from (shard.tensor for factor in self._factors.values() for shard in factor.shards)
 
-    async def run(
-        self, core: ExchangingPublisher, version: int, term: int | None, snapshot: ShardBuffer
-    ) -> None:
+    async def run(self, exchange: Exchange, version: int, term: int | None, snapshot: ShardBuffer) -> None:
         """`term` is the trainer's when the snapshot was begun."""
-        recipe, offers = self.recipe, self.recipe.offers.entries
+        batches, edges = self.recipe.batches, defaultdict[str, list[PulledPart]](list)
 
-        async def pull(keys: list[str]) -> list[PulledPart]:
-            return await core.exchange.pull(set(keys)) if self.trades else []
-
-        def post(posts: Posts, *, full: bool) -> None:
-            if self.trades:
-                core.board.post(term, version, {key: posts[key] for key in posts if key in offers}, full=full)
-
-        async def each(
-            jobs: list[ComputedTensor], work: Callable[[ComputedTensor, dict[str, torch.Tensor]], None]
-        ) -> None:
+        async def each(trade: Trade | None, jobs: list[ComputedTensor], work: _Work) -> None:
             keys = [f.key for job in jobs for x in self._loras.get(job.name, ()) for f in (x.b, x.a)]
+            parts = await exchange.pull(trade, set(keys)) if trade else []
 
-            def batch(parts: list[PulledPart]) -> None:
+            def batch() -> None:
                 factors = {key: _gathered(self._factors[key], parts) for key in keys}
                 for job in jobs:
                     work(job, factors)
 
             if jobs:
-                await self._compute(functools.partial(batch, await pull(keys)))
+                await self._compute(batch)
 
-        async def steps() -> None:
-            post(await self._compute(self._offered_factors), full=False)
-            for batch in recipe.batches:
-                await each([job for job in batch if job.edges], self._measure)
-            post(self._edges, full=True)
-            edges: dict[str, list[PulledPart]] = defaultdict(list)
-            for part in await pull(list(self._edges)):
-                edges[part.key].append(part)
+        async def steps(trade: Trade | None) -> None:
+            factors = await self._compute(self._offered_factors)
+            if trade:
+                exchange.post(trade, factors, full=False)
+            for batch in batches:
+                await each(trade, [job for job in batch if job.edges], self._measure)
+            if trade:
+                exchange.post(trade, self._edges, full=True)
+                for part in await exchange.pull(trade, self._edges):
+                    edges[part.key].append(part)
             for key, own in self._edges.items():
                 edges[key] += [PulledPart(key, scale_box(box), largest) for box, largest in own]
-            for batch in recipe.batches:
-                await each(batch, lambda job, factors: self._fill(job, factors, edges, snapshot))
+            for batch in batches:
+                await each(trade, batch, lambda job, factors: self._fill(job, factors, edges, snapshot))
 
-        await (core.exchange.trade(term, version, recipe, steps) if self.trades else steps())
+        await (exchange.trade(term, version, self.recipe, steps) if self.trades else steps(None))
 
     async def _compute(self, work: Callable[[], T]) -> T:
         def run() -> T:
@@ -169,8 +160,7 @@ def _gathered(factor: Factor, parts: list[PulledPart]) -> torch.Tensor:
     full, everything = first.tensor.new_empty(first.global_shape), whole(first.global_shape)
     if factor.zeros:
         full.zero_()
-    for box, tensor in [(s.box, s.tensor) for s in factor.shards] + [
-        p[1:] for p in parts if p.key == factor.key
-    ]:
+    theirs = [(part.box, part.tensor) for part in parts if part.key == factor.key]
+    for box, tensor in [(shard.box, shard.tensor) for shard in factor.shards] + theirs:
         full[box.slices(everything)].copy_(tensor)
     return full

@@ -8,6 +8,7 @@ import msgspec
 import torch
 
 from resilience import Box
+from resilience._agreement import Tally
 from resilience._layout import Piece, scale_box
 from resilience._membership import JobService, Membership
 from transport._channel import Sending
@@ -98,8 +99,9 @@ class Board:
         self._settled = -1
         membership.server.handlers[JobService.EXCHANGE] = self._serve
 
-    def follow(self, term: int | None, settled: int) -> None:
-        """No version up to `settled` will be asked for any more."""
+    def follow(self, term: int | None, tally: Tally | None) -> None:
+        """No version up to the complete one will be asked for any more."""
+        settled = -1 if tally is None or tally.complete is None else tally.complete
         if term not in (None, self._last_term):  # a term that only pauses keeps what was posted in it
             self._last_term, self._sheets, self._enrolled = term, {}, {}
         self.term, self._settled = term, settled
@@ -118,7 +120,7 @@ class Board:
         if term == self._last_term and version in self._sheets:
             self._sheets[version].helpers.update(members)
 
-    def post(self, term: int | None, version: int, posts: Posts, *, full: bool) -> None:
+    def post(self, term: int, version: int, posts: Posts, *, full: bool) -> None:
         """With `full`, nothing more follows for this version."""
         if term != self._last_term:  # a thread that was at work when its term ended
             return
@@ -170,23 +172,18 @@ class Board:
         return last is not None and last >= version
 
     def _parts(self, pull: Pull) -> Parts | list[torch.Tensor] | None:
-        moved = Parts(refusal=f"has other shards than it offered for version {pull.version}", moved=True)
-        if (sheet := self._sheets.get(pull.version)) is None:
-            if self._published(self._membership.me.id) == pull.version > self._settled:
+        me, view, version = self._membership.me.id, self._membership.view, pull.version
+        moved = Parts(refusal=f"has other shards than it offered for version {version}", moved=True)
+        if (sheet := self._sheets.get(version)) is None:
+            if self._published(me) == version > self._settled:
                 return moved
-            if (
-                self._past(self._membership.me.id, pull.version)
-                or max(self._sheets, default=-1) > pull.version
-            ):
-                return Parts(
-                    refusal=f"has gone past version {pull.version}: use the same numbers on every rank"
-                )
+            if self._past(me, version) or max(self._sheets, default=-1) > version:
+                return Parts(refusal=f"has gone past version {version}: use the same numbers on every rank")
             return None
-        me, view = self._membership.me.id, self._membership.view
-        if view and self._past(me, pull.version) and not sheet.helpers <= set(view.members):
+        if view and self._past(me, version) and not sheet.helpers <= set(view.members):
             # Its replacement may have other weights, and then the two would scale one block differently.
             return Parts(
-                refusal=f"has computed version {pull.version} with a rank that is gone: "
+                refusal=f"has computed version {version} with a rank that is gone: "
                 "publish under a new number on every rank"
             )
         if any(piece.name not in sheet.posts for piece in pull.pieces):

@@ -16,11 +16,11 @@ from resilience import Box, LayoutError
 from resilience._layout import Piece, ShardLayout, planner
 from resilience._membership import JobService, Membership, View
 from transport import PeerLost, ProtocolError
-from transport._link import Connection
+from transport._link import Connection, Settings
 from transport._runtime import DTYPES, async_fault_point, in_thread, together, unless
 
 from .channels import PartChannels
-from .contributions import Board, Enrol, Offerers, Parts, Pull, Request, Who, pulled, replies
+from .contributions import Board, Enrol, Offerers, Parts, Posts, Pull, Request, Who, pulled, replies
 from .recipe import Recipe
 
 R = TypeVar("R")
@@ -35,6 +35,14 @@ class PulledPart(NamedTuple):
     tensor: torch.Tensor
 
 
+class Trade(NamedTuple):
+    """One rank's exchange for one version."""
+
+    term: int
+    version: int
+    recipe: Recipe
+
+
 class _Moved(Exception):
     """A rank no longer offers what it did when the route was planned."""
 
@@ -42,36 +50,37 @@ class _Moved(Exception):
 class Exchange:
     """One call of `trade` at a time."""
 
-    def __init__(self, membership: Membership, channels: PartChannels, board: Board) -> None:
+    def __init__(
+        self, membership: Membership, settings: Settings, published: Callable[[str], int | None]
+    ) -> None:
         self.awaited: set[str] = set()  # the members that are being waited for
-        self._membership, self._channels, self._board = membership, channels, board
+        self._membership, self._channels = membership, PartChannels(membership, settings)
+        self.board = Board(membership, self._channels, published)
         self._connections: dict[str, Connection] = {}
         self._route: _Route | None = None
-        self._members: tuple[str, ...] = ()  # a rank can be replaced within a term
-        self._planned_for: tuple[int, Recipe] | None = None
-        self._version = 0
+        self._planned_for: object = None
 
     async def trade(
-        self, term: int | None, version: int, recipe: Recipe, work: Callable[[], Awaitable[None]]
+        self, term: int | None, version: int, recipe: Recipe, work: Callable[[Trade], Awaitable[None]]
     ) -> None:
-        """Run `work`, which may `pull`, for as long as the trainer stays in this term."""
-        membership, board = self._membership, self._board
+        """Run `work`, which may `post` and `pull`, for as long as the trainer stays in this term."""
+        membership, board = self._membership, self.board
 
-        async def run() -> None:
+        async def run(term: int) -> None:
             board.begin(version)  # before any wait, while the board is still this term's
-            planned, members = self._planned_for, self._view.members
-            if not (planned and planned[0] == term and planned[1] is recipe and members == self._members):
+            members = self._view.members  # a rank can be replaced within a term
+            if self._planned_for != (term, members, recipe):
                 await self.aclose()
-                self._planned_for, self._members, self._route = (term or 0, recipe), members, None
-            self._version = version
-            enrol = Enrol(term or 0, version, membership.me.id, recipe.offers.encoded)
-            await self._ask(members[0], enrol, Offerers)
-            await work()
+                self._planned_for, self._route = (term, members, recipe), None
+            await self._ask(
+                members[0], Enrol(term, version, membership.me.id, recipe.offers.encoded), Offerers
+            )
+            await work(Trade(term, version, recipe))
 
         def changed() -> Awaitable[object]:
             return membership.changed.until(lambda: board.term != term)
 
-        if term is not None and term == board.term and await unless(changed, run):
+        if term is not None and term == board.term and await unless(changed, lambda: run(term)):
             return
         membership.check()
         reason = membership.view.reason if membership.view else "this rank has no seat"
@@ -80,18 +89,22 @@ class Exchange:
             "publish again on every rank"
         )
 
-    async def pull(self, keys: Collection[str]) -> list[PulledPart]:
+    def post(self, trade: Trade, posts: Posts, *, full: bool) -> None:
+        offered = {key: posts[key] for key in posts if key in trade.recipe.offers.entries}
+        self.board.post(trade.term, trade.version, offered, full=full)
+
+    async def pull(self, trade: Trade, keys: Collection[str]) -> list[PulledPart]:
         """All that this rank lacks of these keys."""
-        if not any(key in self._wants.entries for key in keys):
+        if not any(key in trade.recipe.wants.entries for key in keys):
             return []
         if self._route is not None:
             try:
-                return await self._follow(self._route, keys)
+                return await self._follow(trade, self._route, keys)
             except _Moved:
                 self._route = None
-        self._route = await self._plan()
+        self._route = await self._plan(trade)
         try:
-            return await self._follow(self._route, keys)
+            return await self._follow(trade, self._route, keys)
         except _Moved as moved:
             raise LayoutError(*moved.args) from None
 
@@ -101,9 +114,11 @@ class Exchange:
             with anyio.CancelScope(shield=True):
                 await self._connections.popitem()[1].aclose()
 
-    @property
-    def _wants(self) -> ShardLayout:
-        return self._planned_for[1].wants if self._planned_for else ShardLayout(())
+    def why_waiting(self) -> str | None:
+        if self.board.term is None:
+            return "needs data from other trainer ranks, but not all of them have joined"
+        late = ", ".join(sorted(map(self._membership.roster.label, self.awaited))[:8])
+        return f"needs data from other ranks, and these have not reached it: {late}" if late else None
 
     @property
     def _view(self) -> View:
@@ -112,12 +127,8 @@ class Exchange:
             raise PeerLost("this rank has lost its seat among the trainer ranks; publish again on every rank")
         return view
 
-    @property
-    def _term(self) -> int:
-        return self._planned_for[0] if self._planned_for else 0
-
-    async def _plan(self) -> _Route:
-        wants, me = self._wants, self._membership.me
+    async def _plan(self, trade: Trade) -> _Route:
+        wants, me = trade.recipe.wants, self._membership.me
         missing = {name: entry.boxes for name, entry in wants.entries.items()}
         holders: dict[str, ShardLayout] = {}
 
@@ -128,7 +139,7 @@ class Exchange:
         while True:
             view, known = self._view, [me.id, *holders]
             self.awaited = set(view.members) - set(known)
-            news = await self._ask(view.members[0], Who(self._term, self._version, known), Offerers)
+            news = await self._ask(view.members[0], Who(trade.term, trade.version, known), Offerers)
             made = await in_thread(functools.partial(plan, news.offers))
             self.awaited = set()
             if not made.missing:
@@ -144,21 +155,21 @@ class Exchange:
                     "offsets, give every rank the same fp8= and lora=, and split all replicas alike"
                 )
 
-    async def _follow(self, route: _Route, keys: Collection[str]) -> list[PulledPart]:
+    async def _follow(self, trade: Trade, route: _Route, keys: Collection[str]) -> list[PulledPart]:
         parts: list[PulledPart] = []
 
         async def pull_from(member: str, pieces: list[Piece]) -> None:
             membership = self._membership
             with self._channels.ticket() as (ticket, arrived):
                 reply = await self._ask(
-                    member, Pull(self._term, self._version, pieces, membership.me.id, ticket), Parts
+                    member, Pull(trade.term, trade.version, pieces, membership.me.id, ticket), Parts
                 )
                 if reply.refusal:
                     raise (_Moved if reply.moved else PeerLost)(
                         f"{membership.roster.label(member)} {reply.refusal}"
                     )
                 (tensors,) = await membership.changed.until(lambda: arrived)
-            asked_for = [(pulled(p).shape, DTYPES[self._wants.entries[p.name].dtype]) for p in pieces]
+            asked_for = [(pulled(p).shape, DTYPES[trade.recipe.wants.entries[p.name].dtype]) for p in pieces]
             if [(tensor.shape, tensor.dtype) for tensor in tensors] != asked_for:
                 raise ProtocolError(f"{membership.roster.label(member)} sent other parts than were asked for")
             parts.extend(
@@ -170,7 +181,7 @@ class Exchange:
         for key in keys:
             for member, piece in route.get(key, ()):
                 asked.setdefault(member, []).append(piece)
-        self._board.depend(self._term, self._version, asked)
+        self.board.depend(trade.term, trade.version, asked)
         self.awaited = set(asked)
         await together(functools.partial(pull_from, member, pieces) for member, pieces in asked.items())
         return parts

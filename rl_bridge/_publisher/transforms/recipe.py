@@ -38,7 +38,7 @@ class ComputedTensor:
     edges: list[tuple[int, Box]] = field(default_factory=list)
 
 
-@dataclass
+@dataclass(eq=False)
 class Recipe:
     """Which tensors a rank computes, and what it offers to and needs from the others."""
 
@@ -48,7 +48,7 @@ class Recipe:
     wants: ShardLayout
 
 
-def recipe(copied: ShardLayout, trained: Trained, dtypes: Mapping[str, torch.dtype | None]) -> Recipe:
+def make_recipe(copied: ShardLayout, trained: Trained, dtypes: Mapping[str, torch.dtype | None]) -> Recipe:
     """`dtypes` has the tensors to compute, with None for those to quantise."""
     entries = list(copied.entries.values())
     offers: list[Entry] = []

@@ -29,13 +29,13 @@ class Trainer:
         return self._exits[rank].enter_context(publisher)
 
     def terms(self):
-        return {publisher._inner._front.core.board.term for publisher in self.ranks}
+        return {publisher._inner._front.core.exchange.board.term for publisher in self.ranks}
 
     def restart(self, rank):
         """Returns whether the term is still the same."""
         before = self.terms()
         self._exits[rank].close()
-        until(lambda: self.ranks[rank - 1]._inner._front.core.board.term is None)
+        until(lambda: self.ranks[rank - 1]._inner._front.core.exchange.board.term is None)
         self.ranks[rank] = self._enter(rank)
         until(lambda: len(terms := self.terms()) == 1 and None not in terms)
         return self.terms() == before

@@ -43,7 +43,7 @@ class Elastic:
 
     def join(self, group: str) -> None:
         seat, self._fetched = self._seat, 0
-        options = {
+        options: dict[str, Any] = {
             "group": group,
             "rank": seat.rank,
             "world_size": seat.world_size,

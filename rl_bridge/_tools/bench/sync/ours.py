@@ -27,6 +27,8 @@ def bridge(rank: Rank) -> Iterator[Sync]:
         with blocking.Publisher(job.url, rank=rank.index, world_size=trainers, **job.options) as publisher:
             yield publish
     else:
-        seat = {"group": "generators", "rank": rank.index - trainers, "world_size": job.workload.generators}
-        with blocking.Subscriber(job.url, rank.shards, **seat | job.options) as subscriber:
+        index, size = rank.index - trainers, job.workload.generators
+        with blocking.Subscriber(
+            job.url, rank.shards, group="generators", rank=index, world_size=size, **job.options
+        ) as subscriber:
             yield fetch_and_apply

@@ -99,7 +99,7 @@ def test_the_endpoint_names_what_it_lacks(monkeypatch):
     with pytest.raises(ValueError, match="host:port"):
         rl_bridge.Metrics("9100")
     monkeypatch.setitem(sys.modules, "prometheus_client", None)
-    with pytest.raises(ImportError, match=r"rl-bridge\[metrics\]"):
+    with pytest.raises(ImportError, match=r"pip install .*\[metrics\]"):
         rl_bridge.Metrics()
 
 
