@@ -6,17 +6,16 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import msgspec
 
 from bench.hosts import Host, Network
 from rl_bridge._tools.bench.harness import cores
 from rl_bridge._tools.bench.sync.workload import Workload
-from rl_bridge._tools.procs import Child, Supervisor
+from rl_bridge._tools.procs import Child, Supervisor, ask, gather, tell
 
 from . import member
-from .member import TIMEOUT, Method, Order, Seat, Span
+from .member import Member, Method, Seat, Span
 
 RATE, BYTES_A_SECOND = "1gbit", 125e6
 _NOTICE = 0.01  # for the generators to be waiting when the trainers begin
@@ -64,8 +63,7 @@ class Cluster:
                 self._meeting = self._start("coordinator", member.coordinate, aside.path, aside.ip).recv(str)
             self._trainers = [self._seat(self.hosts[0], rank) for rank in range(self._workload.trainers)]
             joining = [child for place in self._places for child in self._add(place)]
-            for child in self._trainers + joining:
-                child.recv()
+            gather(self._trainers + joining)
             self._stack = self._stack.pop_all()
         return self
 
@@ -75,17 +73,18 @@ class Cluster:
     def sync(self, meanwhile: Callable[[], object] = lambda: None) -> Round:
         """Move what the truth holds now. `meanwhile` is called once the trainers have been told to publish."""
         self._version += 1
-        self._ask(self._trainers, "load")
+        ask(self._trainers, Member.load)
         before = [host.counters() for host in self.hosts]
-        self._tell(list(self._generators), "sync")
+        tell(list(self._generators), Member.sync, self._version)
         time.sleep(_NOTICE)
-        self._tell(self._trainers, "sync")
+        publishing = tell(self._trainers, Member.sync, self._version)
         meanwhile()
-        end = max(child.recv(Span, timeout=2 * TIMEOUT).end for child in self._generators)
-        start = min(child.recv(Span).start for child in self._trainers)
-        self._ask([*self._trainers, *self._generators], "rest")
+        survivors = list(self._generators)
+        end = max(span.end for span in gather(survivors, Span))
+        start = min(span.start for span in publishing())
+        ask(self._trainers + survivors, Member.rest)
         after = [host.counters() for host in self.hosts]
-        self._ask(list(self._generators), "verify")
+        ask(survivors, Member.verify, self._version)
         pairs = list(zip(before, after, strict=True))
         return Round(
             end - start, [b.sent - a.sent for a, b in pairs], [b.received - a.received for a, b in pairs]
@@ -97,12 +96,11 @@ class Cluster:
             del self._generators[child]
 
     def add(self, place: int) -> None:
-        for child in self._add(place):
-            child.recv()
+        gather(self._add(place))
 
     def extra_memory(self) -> tuple[int, int]:
         """The peak of the trainer, and of the generator, that needed most."""
-        return max(self._ask(self._trainers, "weigh")), max(self._ask(list(self._generators), "weigh"))
+        return max(ask(self._trainers, Member.weigh)), max(ask(list(self._generators), Member.weigh))
 
     def _add(self, place: int) -> list[Child]:
         self._groups += 1
@@ -128,17 +126,9 @@ class Cluster:
             threads,
         )
         name = f"trainer {index}" if seat.is_trainer else f"generator {seat.group}.{index - load.trainers}"
-        return self._start(name, member.serve, seat)
+        return self._start(name, Member, seat)
 
     def _start(self, name: str, function: Callable[..., object], *args: object) -> Child:
         child = self._supervisor.start(name, function, *args)
         self._stack.callback(child.kill)
         return child
-
-    def _tell(self, children: Sequence[Child], action: Any) -> None:
-        for child in children:
-            child.send(Order(action, self._version))
-
-    def _ask(self, children: Sequence[Child], action: Any) -> list[Any]:
-        self._tell(children, action)
-        return [child.recv() for child in children]

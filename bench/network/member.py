@@ -1,4 +1,4 @@
-"""One process on one host. It carries out the parent's orders, with rl-bridge or with a peer."""
+"""One process on one host. It syncs with rl-bridge or with a peer."""
 
 import contextlib
 import os
@@ -54,11 +54,6 @@ class Seat(msgspec.Struct):
         return self.index < self.workload.trainers
 
 
-class Order(msgspec.Struct):
-    action: Literal["load", "rest", "sync", "verify", "weigh"]
-    version: int = 0
-
-
 class Span(msgspec.Struct):
     """On the monotonic clock, which all processes share."""
 
@@ -73,44 +68,45 @@ def coordinate(parent: Parent, host: str, ip: str) -> None:
         parent.recv()
 
 
-def serve(parent: Parent, seat: Seat) -> None:
-    hosts.enter(seat.host)
-    torch.set_num_threads(seat.threads)
-    names = [entry.name for entry in seat.workload.entries]
-    expected = list(truth.parts(truth.mapped(seat.truth, seat.workload), seat.workload, seat.index))
-    if seat.method.name == "rl-bridge":
-        columns = [] if seat.is_trainer else seat.method.transposed
-        weights = [_zeros(part.shape, name in columns) for name, part in zip(names, expected, strict=True)]
-        method = _bridge(seat, weights)
-    else:  # The peers get the weights in one buffer, so they pack and unpack nothing.
-        flat = torch.zeros(sum(part.numel() for part in expected), dtype=torch.int16)
-        pieces = flat.split([part.numel() for part in expected])
-        weights = [piece.view(part.shape) for piece, part in zip(pieces, expected, strict=True)]
-        method = (_gloo if seat.method.name == "gloo" else _socket)(seat, flat.view(torch.uint8))
+class Member:
+    def __init__(self, parent: Parent, seat: Seat) -> None:
+        hosts.enter(seat.host)
+        torch.set_num_threads(seat.threads)
+        names = [entry.name for entry in seat.workload.entries]
+        expected = list(truth.parts(truth.mapped(seat.truth, seat.workload), seat.workload, seat.index))
+        if seat.method.name == "rl-bridge":
+            columns = [] if seat.is_trainer else seat.method.transposed
+            weights = [
+                _zeros(part.shape, name in columns) for name, part in zip(names, expected, strict=True)
+            ]
+            method = _bridge(seat, weights)
+        else:  # The peers get the weights in one buffer, so they pack and unpack nothing.
+            flat = torch.zeros(sum(part.numel() for part in expected), dtype=torch.int16)
+            pieces = flat.split([part.numel() for part in expected])
+            weights = [piece.view(part.shape) for piece, part in zip(pieces, expected, strict=True)]
+            method = (_gloo if seat.method.name == "gloo" else _socket)(seat, flat.view(torch.uint8))
+        self._names, self._expected, self._weights = names, expected, weights
+        self._peak = _Peak(expected)
+        self._sync = parent.enter(method)
 
-    peak = _Peak(expected)
-    with method as sync:
-        parent.send(None)
-        while True:
-            order, answer = parent.recv(Order), None
-            match order.action:
-                case "load":
-                    torch._foreach_copy_(weights, expected)
-                case "rest":
-                    rest()
-                case "sync":
-                    start = time.monotonic()
-                    sync(order.version)
-                    answer = Span(start, time.monotonic())
-                case "verify":
-                    for name, have, want in zip(names, weights, expected, strict=True):
-                        if not torch.equal(have, want):
-                            raise ValueError(
-                                f"after version {order.version}, {name} is not the full tensor's"
-                            )
-                case "weigh":
-                    answer = peak.extra()
-            parent.send(answer)
+    def load(self) -> None:
+        torch._foreach_copy_(self._weights, self._expected)
+
+    def sync(self, version: int) -> Span:
+        start = time.monotonic()
+        self._sync(version)
+        return Span(start, time.monotonic())
+
+    def rest(self) -> None:
+        rest()
+
+    def verify(self, version: int) -> None:
+        for name, have, want in zip(self._names, self._weights, self._expected, strict=True):
+            if not torch.equal(have, want):
+                raise ValueError(f"after version {version}, {name} is not the full tensor's")
+
+    def weigh(self) -> int:
+        return self._peak.extra()
 
 
 def _zeros(shape: torch.Size, transposed: bool) -> torch.Tensor:

@@ -11,7 +11,7 @@ from rl_bridge import models
 from rl_bridge._tools.procs import Supervisor
 
 from .measure import ENVIRONMENT
-from .rows import ROWS, Runs
+from .rows import ROWS, Training
 from .workload import NARROW_LLAMA, Workload
 
 _PRELOAD = ["bench.ntp.ranks", "transformers.models.llama.modeling_llama"]
@@ -29,8 +29,8 @@ def main(arguments: list[str] | None = None) -> None:
     args = parser.parse_args(arguments)
     workload = _workload(parser, args)
     with Supervisor(_PRELOAD, ENVIRONMENT) as supervisor:
-        runs = Runs(supervisor, workload, args.rounds, args.kills)
-        rows = harness.measured(ROWS, args.only, runs)
+        bench = Training(supervisor, args.rounds, workload=workload, kills=args.kills)
+        rows = harness.measured(ROWS, args.only, bench)
     sizes = workload.sizes()
     total = sum(sizes.values())
     heading = (
@@ -39,7 +39,7 @@ def main(arguments: list[str] | None = None) -> None:
         f"{workload.batch} samples of {workload.tokens} tokens, buckets of {workload.bucket_bytes / 2**20:.3g} MiB; "
         f"medians of {args.rounds} rounds and of {args.kills} kills"
     )
-    harness.conclude(heading, rows, runs.made, as_json=args.json)
+    harness.conclude(heading, rows, bench.runs, as_json=args.json)
 
 
 def _workload(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Workload:

@@ -10,10 +10,10 @@ import msgspec
 
 from resilience.ntp._gradients import BucketEvent
 from rl_bridge import blocking
-from rl_bridge._tools.procs import Child, ChildError, Supervisor
+from rl_bridge._tools.procs import Child, ChildError, Supervisor, ask, gather, tell
 
 from . import ranks
-from .ranks import Order, Seat, Stepped
+from .ranks import Rank, Seat, Stepped
 from .workload import Workload
 
 ENVIRONMENT = {
@@ -93,15 +93,12 @@ def recovery(supervisor: Supervisor, workload: Workload) -> Recovery:
     with tempfile.TemporaryDirectory(prefix="rl-bridge-bench-") as folder:
         with _job(supervisor, workload, (workload.tp, workload.tp)) as job:
             doomed = job.pop(workload.tp)
-            _tell(job, Order("step"))
-            doomed.send(Order("stall"))
-            doomed.recv()
+            stepping = tell(job, Rank.step)
+            ask([doomed], Rank.stall)
             start = time.monotonic()
             doomed.kill()
-            in_place = max(rank.recv(Stepped).ended for rank in job) - start
-            _tell(job, Order("save", folder=folder))
-            for rank in job:
-                rank.recv()
+            in_place = max(report.ended for report in stepping()) - start
+            ask(job, Rank.save, folder)
             # The loss of the second step depends on the optimizer state that the first one began with.
             (_, first), (seconds, second) = _step(job), _step(job)
         steps = [list(pair) for pair in zip(first, second, strict=True)]
@@ -123,7 +120,8 @@ def _relaunch(
         for rank in job:
             stack.callback(rank.kill)
         seconds = max(rank.recv(tuple[float, float])[0] for rank in job) - start
-        _tell(job, None)
+        for rank in job:
+            rank.send(None)
         for rank, (_, expected) in zip(job, steps, strict=True):
             if not math.isclose(loss := rank.recv(tuple[float, float])[1], expected.loss, rel_tol=1e-5):
                 raise ChildError(
@@ -138,14 +136,12 @@ def _job(supervisor: Supervisor, workload: Workload, degrees: tuple[int, ...]) -
         job = []
         for replica, degree in enumerate(degrees):
             for rank in range(degree):
-                name, seat = (
-                    f"rank {rank} of replica {replica} at {label(degrees)}",
-                    Seat(degrees, replica, rank),
+                name = f"rank {rank} of replica {replica} at {label(degrees)}"
+                job.append(
+                    supervisor.start(name, Rank, coordinator.url, workload, Seat(degrees, replica, rank))
                 )
-                job.append(supervisor.start(name, ranks.train, coordinator.url, workload, seat))
                 stack.callback(job[-1].kill)
-        for child in job:
-            child.recv()
+        gather(job)
         for _ in range(_WARM_UP):
             _step(job)
         yield job
@@ -153,11 +149,5 @@ def _job(supervisor: Supervisor, workload: Workload, degrees: tuple[int, ...]) -
 
 def _step(job: Sequence[Child], *, overlap: bool = True) -> tuple[float, list[Stepped]]:
     start = time.monotonic()
-    _tell(job, Order("step", overlap))
-    reports = [rank.recv(Stepped) for rank in job]
+    reports = ask(job, Rank.step, overlap)
     return max(report.ended for report in reports) - start, reports
-
-
-def _tell(job: Sequence[Child], order: Order | None) -> None:
-    for rank in job:
-        rank.send(order)

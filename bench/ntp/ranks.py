@@ -2,7 +2,6 @@
 
 import signal
 import time
-from typing import Literal
 
 import msgspec
 import torch
@@ -31,12 +30,6 @@ class Seat(msgspec.Struct):
         return f"{folder}/{self.replica}-{self.rank}.safetensors"
 
 
-class Order(msgspec.Struct):
-    action: Literal["step", "stall", "save"]  # To stall is to stop half-way through backward, and say so.
-    overlap: bool = True
-    folder: str = ""
-
-
 class Stepped(msgspec.Struct):
     ended: float
     seat: Seat
@@ -46,49 +39,52 @@ class Stepped(msgspec.Struct):
     timeline: list[BucketEvent]
 
 
-def train(parent: Parent, url: str, workload: Workload, seat: Seat) -> None:
-    last: tuple[int, slice, torch.Tensor]
+class Rank:
+    def __init__(self, parent: Parent, url: str, workload: Workload, seat: Seat) -> None:
+        self._parent, self._workload, self._seat = parent, workload, seat
+        trainer = ntp.Trainer(
+            url,
+            models.splits(workload.config()),
+            workload.build,
+            degrees=seat.degrees,
+            replica=seat.replica,
+            rank=seat.rank,
+            batch=workload.batch,
+            device=workload.claim(seat.degrees, seat.replica, seat.rank),
+            bucket_bytes=workload.bucket_bytes,
+            lease=_LEASE,
+        )
+        self._trainer = parent.enter(trainer)
 
-    def stall(_: torch.Tensor) -> None:
-        parent.send(None)
-        signal.pause()
+    def step(self, overlap: bool = True) -> Stepped:
+        trainer = self._trainer
+        trainer._overlap = overlap  # so that both ways are timed in the same processes
+        trainer.step(self._compute)
+        ended, (index, samples, loss) = time.monotonic(), self._last
+        self._seat = Seat(trainer.degrees, self._seat.replica, trainer.place.rank)
+        # The gradient events are many, and only the last is of use.
+        events = trainer._sync.timeline
+        timeline = [e for e in events if e.what != "gradient"]
+        timeline += [e for e in events if e.what == "gradient"][-1:]
+        return Stepped(ended, self._seat, index, (samples.start, samples.stop), loss.item(), timeline)
 
-    def compute(step: ntp.Step) -> None:
-        nonlocal last
-        step.backward(loss := workload.loss(step.model, step.index, step.samples, step.place.device))
-        last = step.index, step.samples, loss.detach()
+    def stall(self) -> None:
+        """Take a step, but stop for good half-way through backward, and answer from there."""
 
-    with ntp.Trainer(
-        url,
-        models.splits(workload.config()),
-        workload.build,
-        degrees=seat.degrees,
-        replica=seat.replica,
-        rank=seat.rank,
-        batch=workload.batch,
-        device=workload.claim(seat.degrees, seat.replica, seat.rank),
-        bucket_bytes=workload.bucket_bytes,
-        lease=_LEASE,
-    ) as trainer:
-        parent.send(None)
-        while True:
-            order = parent.recv(Order)
-            if order.action == "save":
-                save_file(_contents(trainer.model, trainer.optimizer), seat.file(order.folder))
-                parent.send(None)
-                continue
-            if order.action == "stall":
-                layers = trainer.model.model.layers
-                layers[len(layers) // 2].input_layernorm.weight.register_hook(stall)
-            trainer._overlap = order.overlap  # so that both ways are timed in the same processes
-            trainer.step(compute)
-            ended, (index, samples, loss) = time.monotonic(), last
-            seat = Seat(trainer.degrees, seat.replica, trainer.place.rank)
-            # The gradient events are many, and only the last is of use.
-            events = trainer._sync.timeline
-            timeline = [e for e in events if e.what != "gradient"]
-            timeline += [e for e in events if e.what == "gradient"][-1:]
-            parent.send(Stepped(ended, seat, index, (samples.start, samples.stop), loss.item(), timeline))
+        def hook(_: torch.Tensor) -> None:
+            self._parent.send(None)
+            signal.pause()
+
+        layers = self._trainer.model.model.layers
+        layers[len(layers) // 2].input_layernorm.weight.register_hook(hook)
+        self.step()
+
+    def save(self, folder: str) -> None:
+        save_file(_contents(self._trainer.model, self._trainer.optimizer), self._seat.file(folder))
+
+    def _compute(self, step: ntp.Step) -> None:
+        step.backward(loss := self._workload.loss(step.model, step.index, step.samples, step.place.device))
+        self._last = step.index, step.samples, loss.detach()
 
 
 def relaunch(parent: Parent, workload: Workload, folder: str, meeting: str, steps: list[Stepped]) -> None:

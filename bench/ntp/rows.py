@@ -1,29 +1,26 @@
 """The figures, and the targets that they are held to. Each is a median of rounds, with their range."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from statistics import harmonic_mean, median
 
+from rl_bridge._tools.bench.harness import Bench
 from rl_bridge._tools.bench.report import Row
-from rl_bridge._tools.procs import Supervisor
 
 from . import measure
 from .measure import label
 from .workload import Workload
 
 
-@dataclass
-class Runs:
-    supervisor: Supervisor
+@dataclass(kw_only=True)
+class Training(Bench):
     workload: Workload
-    rounds: int
     kills: int
-    made: dict[str, object] = field(default_factory=dict)
 
 
-def step(runs: Runs) -> Iterator[Row]:
-    runs.made["step"] = times = measure.step_times(runs.supervisor, runs.workload, runs.rounds)
-    tp = runs.workload.tp
+def step(bench: Training) -> Iterator[Row]:
+    bench.runs["step"] = times = measure.step_times(bench.supervisor, bench.workload, bench.rounds)
+    tp = bench.workload.tp
     for name, seconds in times.items():
         yield _time(f"a step at {name}", seconds)
     for overlap in True, False:
@@ -32,13 +29,13 @@ def step(runs: Runs) -> Iterator[Row]:
         )
         # The unequal job has one replica of each uniform job, so at no cost it would have their mean rate.
         ratios = [t / harmonic_mean(uniform) for t, *uniform in zip(ours, whole, small, strict=True)]
-        target = 1.01 if overlap and runs.workload.gpus >= 2 * tp else None
+        target = 1.01 if overlap and bench.workload.gpus >= 2 * tp else None
         name = f"{label((tp, tp - 1), overlap=overlap)}, in steps of uniform replicas"
         yield Row(name, median(ratios), "times", _range(ratios, ".3f"), "at most", target)
 
 
-def overlap(runs: Runs) -> Iterator[Row]:
-    runs.made["overlap"] = traces = measure.traces(runs.supervisor, runs.workload, runs.rounds)
+def overlap(bench: Training) -> Iterator[Row]:
+    bench.runs["overlap"] = traces = measure.traces(bench.supervisor, bench.workload, bench.rounds)
     for name, parts, target in (
         ("reshard: under way", [(t.out_begun, t.out) for t in traces], 80),
         ("reshard: complete", [(t.out_done, t.out) for t in traces], None),
@@ -50,9 +47,9 @@ def overlap(runs: Runs) -> Iterator[Row]:
         yield Row(f"{name} before backward ended", median(shares), "%", detail, target=target)
 
 
-def recovery(runs: Runs) -> Iterator[Row]:
-    runs.made["recovery"] = kills = [
-        measure.recovery(runs.supervisor, runs.workload) for _ in range(runs.kills)
+def recovery(bench: Training) -> Iterator[Row]:
+    bench.runs["recovery"] = kills = [
+        measure.recovery(bench.supervisor, bench.workload) for _ in range(bench.kills)
     ]
     yield _time("SIGKILL to the end of the next step", [kill.in_place for kill in kills])
     yield _time("an ordinary step after that", [kill.step for kill in kills])
