@@ -247,7 +247,7 @@ async def test_an_answer_from_etcd_that_never_ends(monkeypatch):
         tasks.start_soon(server.serve, endless)
         client = gateway.Gateway(f"127.0.0.1:{server.extra(anyio.abc.SocketAttribute.local_port)}", None)
         with pytest.raises(transport.ProtocolError, match=f"over {4 * MIB} bytes"):
-            await client.call("kv/range", {}, dict)
+            await client.call("kv/range", {})
         await client.aclose()
         tasks.cancel_scope.cancel()
 

@@ -1,14 +1,12 @@
 """Where a job's membership records live."""
 
-import importlib
-
 from transport import AuthError
 from transport._link import parse
 
 from .base import QUIET, Put, Record, Store, StoreChanges, StoreFull, Txn
 from .embedded import EmbeddedStore, StoreServer
 from .etcd import SCHEME as ETCD
-from .etcd import locate
+from .etcd import EtcdStore, locate
 
 __all__ = [
     "QUIET",
@@ -36,7 +34,6 @@ def is_etcd(url: object) -> bool:
 def check_url(url: str) -> None:
     if is_etcd(url):
         locate(url)
-        importlib.import_module(".etcd.store", __name__)  # here, so that it never stalls the I/O thread
         return
     try:
         parse(url.removeprefix(SCHEME))
@@ -49,8 +46,6 @@ def check_url(url: str) -> None:
 async def connect(url: str, token: bytes, lease: float) -> Store:
     if not is_etcd(url):
         return await EmbeddedStore.connect(url.removeprefix(SCHEME), token, lease)
-    from .etcd import EtcdStore
-
     try:
         location = locate(url)
     except ValueError as error:  # a certificate is being replaced, which is no reason to end a running member

@@ -8,7 +8,6 @@ from typing import Annotated
 import anyio
 import msgspec
 
-from transport import PeerLost, TransportError
 from transport._link import LEASE, Connection, Server, wire
 from transport._runtime import Signal, Tasks, fault_point
 
@@ -49,16 +48,12 @@ class _Reply(msgspec.Struct, tag=True, omit_defaults=True):
     records: dict[str, Record] = {}
 
 
-class _Event(msgspec.Struct, tag=True):
-    changes: StoreChanges
-
-
-class _Quiet(msgspec.Struct, tag=True):
-    records: dict[str, Record | None]
+class _Quiet(StoreChanges, frozen=True):
+    """Changes of the quiet keys."""
 
 
 _Request = _Grant | _Renew | _Commit | _Read | _Watch
-_Answer = _Reply | _Event | _Quiet
+_Answer = _Reply | StoreChanges | _Quiet
 _requests: msgspec.msgpack.Decoder[_Request] = msgspec.msgpack.Decoder(_Request)
 _answers: msgspec.msgpack.Decoder[_Answer] = msgspec.msgpack.Decoder(_Answer)
 
@@ -86,47 +81,43 @@ class StoreServer:
         await self.server.aclose()
 
     async def _serve(self, connection: Connection) -> None:
-        connection.post(_Event(self._table.contents()))
+        table = self._table
+        connection.post(table.contents())
         self._watchers.add(connection)
         try:
             while True:
                 match await connection.receive(_requests):
-                    case _Watch():
-                        connection.post(_Quiet({**self._table.quiet()}))
-                        self._quiet_watchers.add(connection)
+                    case _Grant(seconds):
+                        connection.post(_Reply(table.grant(seconds, self._clock)))
+                    case _Renew(lease):
+                        connection.post(_Reply(int(table.renew(lease, self._clock))))
+                    case _Commit(txn):
+                        connection.post(_Reply(self._note(table.commit(txn))))
                     case _Read():
-                        connection.post(_Reply(None, self._table.quiet()))
-                    case request:
-                        connection.post(_Reply(self._execute(request)))
+                        connection.post(_Reply(None, table.quiet()))
+                    case _Watch():
+                        connection.post(_Quiet(table.revision, {**table.quiet()}))
+                        self._quiet_watchers.add(connection)
         finally:
             self._watchers.remove(connection)
             self._quiet_watchers.discard(connection)
 
-    def _execute(self, request: _Grant | _Renew | _Commit) -> int | None:
-        if isinstance(request, _Grant):
-            return self._table.grant(request.seconds, self._clock)
-        if isinstance(request, _Renew):
-            return int(self._table.renew(request.lease, self._clock))
-        changes = self._table.commit(request.txn)
-        self._note(changes)
+    def _note(self, changes: StoreChanges | None) -> int | None:
+        """Pass a transaction's changes on to the watchers, and return what `Store.commit` does."""
         if changes is None:
             return None
-        return changes.revision if changes.records else 0
-
-    def _note(self, changes: StoreChanges | None) -> None:
-        if changes is None:
-            return
         quiet = {key: record for key, record in changes.records.items() if key.startswith(QUIET)}
         for watcher in self._quiet_watchers if quiet else ():
-            watcher.post(_Quiet(quiet))
+            watcher.post(_Quiet(changes.revision, quiet))
         self._unsent |= {key: record for key, record in changes.records.items() if key not in quiet}
         self._dirty.notify()
+        return changes.revision if changes.records else 0
 
     async def _broadcast(self) -> None:
         rested = 0.0
         while True:
             await self._dirty.until(lambda: self._unsent)
-            frame = wire.frame(_Event(StoreChanges(self._table.revision, self._unsent)))
+            frame = wire.frame(StoreChanges(self._table.revision, self._unsent))
             self._unsent = {}
             for watcher in self._watchers:
                 watcher.post_frame(frame)
@@ -147,15 +138,10 @@ class EmbeddedStore(Store):
     """A connection to the coordinator."""
 
     def __init__(self, connection: Connection) -> None:
-        self.local_host = connection.local_host
+        super().__init__(connection.peer, connection.local_host)
         self._connection = connection
         self._waiting: deque[list[_Reply]] = deque()
-        self._events: deque[StoreChanges] = deque()
-        self._changed = Signal()
-        self._revision = 0
-        self._ended = False
-        self._tasks = Tasks()
-        self._tasks.start(self._listen)
+        self._start(self._listen)
 
     @classmethod
     async def connect(cls, address: str, token: bytes, lease: float) -> "EmbeddedStore":
@@ -174,51 +160,30 @@ class EmbeddedStore(Store):
         fault_point("store.committed")
         return revision
 
-    @property
-    def backlog(self) -> int:
-        return len(self._events)
-
     async def read_quiet(self) -> dict[str, Record]:
         return (await self._ask(_Read())).records
 
     def watch_quiet(self) -> None:
         self._connection.post(_Watch())
 
-    async def changes(self) -> StoreChanges:
-        await self._changed.until(lambda: self._events or self._ended)
-        if not self._events:
-            self._connection.check()
-        return self._events.popleft()
-
     async def aclose(self) -> None:
-        # To the tasks that still wait for an answer, this is an outage like any other.
-        self._connection.fail(PeerLost(f"the connection to {self._connection.peer} was closed by this side"))
+        await super().aclose()
         await self._connection.aclose()
-        await self._tasks.stop()
 
     async def _ask(self, request: _Request) -> _Reply:
         reply: list[_Reply] = []
         self._connection.post(request)
         self._waiting.append(reply)
-        await self._changed.until(lambda: reply or self._ended)
-        if not reply:
-            self._connection.check()
+        await self._until(lambda: reply)
         return reply[0]
 
     async def _listen(self) -> None:
-        try:
-            while True:
-                answer = await self._connection.receive(_answers)
-                if isinstance(answer, _Event):
-                    self._events.append(answer.changes)
-                    self._revision = answer.changes.revision
-                elif isinstance(answer, _Quiet):
-                    self._events.append(StoreChanges(self._revision, answer.records))
-                elif self._waiting:
-                    self._waiting.popleft().append(answer)
-                self._changed.notify()
-        except TransportError:
-            pass  # the connection keeps the reason
-        finally:
-            self._ended = True
-            self._changed.notify()
+        while True:
+            match await self._connection.receive(_answers):
+                case _Quiet() as changes:
+                    self._deliver_quiet(changes)
+                case StoreChanges() as changes:
+                    self._deliver(changes)
+                case reply if self._waiting:
+                    self._waiting.popleft().append(reply)
+                    self._changed.notify()

@@ -6,20 +6,19 @@ So a lease here is two of etcd's. The records hang on a long one, with an *ancho
 the anchor, which fences the owner, and revokes the long lease.
 """
 
+import contextlib
 import math
 import random
 import time
-from collections import deque
 from dataclasses import dataclass
 
 import anyio
-import httpcore  # noqa: F401  # httpx would import it on the I/O thread
 
 from transport import ProtocolError
 
-from ..base import Put, Record, Store, StoreChanges, Txn
-from .client import Client
-from .url import Location
+from ..base import Put, Record, StoreChanges, Txn
+from .client import EtcdClient
+from .gateway import Gateway, NoSuchLease
 
 _ANCHOR, _PULSE = "~anchor/", "~pulse/"
 _PULSE_SHARE = 0.6  # of a lease; the rest is the owner's time to replace its pulse
@@ -32,32 +31,24 @@ class _Held:
     refreshed: float
 
 
-class EtcdStore(Store):
+class EtcdStore(EtcdClient):
     """A connection to etcd as a job's store."""
 
-    def __init__(self, client: Client) -> None:
-        self.local_host = client.gateway.local_host
-        self._client = client
+    def __init__(self, gateway: Gateway, prefix: str, patience: float) -> None:
+        super().__init__(gateway, prefix, patience)
         self._since = time.monotonic()
-        self._events: deque[StoreChanges] = deque()
-        self._revision = 0
-        self._records: dict[str, Record] = {}
+        self._leased: dict[str, Record] = {}
         self._held: dict[int, _Held] = {}
         self._renewals: dict[int, list[bool]] = {}
         self._suspects: dict[int, anyio.CancelScope] = {}
         self._overdue: set[int] | None = None
-        client.follow(self._deliver)
-
-    @classmethod
-    async def connect(cls, location: Location, lease: float) -> "EtcdStore":
-        return cls(await Client.connect(location, lease))
 
     async def grant(self, seconds: float) -> int:
-        lease = await self._client.grant(_LONG + math.ceil(2 * seconds))
+        lease = await self._grant(_LONG + 2 * seconds)
         while True:
-            pulse = await self._new_pulse(seconds)
+            pulse = await self._grant(seconds * _PULSE_SHARE)
             keys = {f"{_ANCHOR}{lease}": Put(b"%r" % seconds, lease), f"{_PULSE}{lease}": Put(b"", pulse)}
-            if await self._client.commit(Txn({**keys})) or not await self._client.keep_alive(lease):
+            if await self.commit(Txn({**keys})) or not await self._keep_alive(lease):
                 self._held[lease] = _Held(pulse, time.monotonic())
                 return lease
 
@@ -67,93 +58,66 @@ class EtcdStore(Store):
         async def run() -> None:
             result.append(await self._renew(lease))
             del self._renewals[lease]
-            self._client.changed.notify()
+            self._changed.notify()
 
-        self._client.check()
-        if (running := self._renewals.get(lease)) is None:
-            self._renewals[lease] = running = []
-            self._client.tasks.start(run)
-        result = running
-        await self._client.changed.until(lambda: result or self._client.error)
-        self._client.check()
+        if lease not in self._renewals:
+            self._start(run)
+        result = self._renewals.setdefault(lease, [])
+        await self._until(lambda: result)
         return result[0]
-
-    async def commit(self, txn: Txn) -> int | None:
-        return await self._client.commit(txn)
-
-    async def changes(self) -> StoreChanges:
-        await self._client.changed.until(lambda: self._events or self._client.error)
-        if not self._events:
-            self._client.check()
-        return self._events.popleft()
-
-    @property
-    def backlog(self) -> int:
-        return len(self._events)
-
-    async def read_quiet(self) -> dict[str, Record]:
-        return await self._client.read_quiet()
-
-    def watch_quiet(self) -> None:
-        self._client.follow_quiet(lambda changes: self._queue(StoreChanges(self._revision, changes.records)))
 
     def overdue(self, lease: int) -> bool:
         return lease in (self._overdue or ())
 
-    async def aclose(self) -> None:
-        await self._client.aclose()
+    async def _grant(self, seconds: float) -> int:
+        return (await self._call("lease/grant", {"TTL": max(1, math.ceil(seconds - 1e-9))})).ID
 
-    async def _new_pulse(self, seconds: float) -> int:
-        return await self._client.grant(max(1, math.ceil(seconds * _PULSE_SHARE - 1e-9)))
+    async def _keep_alive(self, lease: int) -> bool:
+        return (await self._call("lease/keepalive", {"ID": lease})).TTL > 0
 
     async def _renew(self, lease: int) -> bool:
-        client, anchor, held = self._client, f"{_ANCHOR}{lease}", self._held.get(lease)
-        while not (held and await client.keep_alive(held.pulse)):
-            if (record := await client.get(anchor)) is None:
+        anchor, held = f"{_ANCHOR}{lease}", self._held.get(lease)
+        while not (held and await self._keep_alive(held.pulse)):
+            if (record := await self._get(anchor)) is None:
                 return False
-            pulse = await self._new_pulse(_seconds(record.value))
+            pulse = await self._grant(_seconds(record.value) * _PULSE_SHARE)
             # Writing the anchor voids an earlier attempt that a frozen node may yet pass on, with a dead pulse.
             keys = {anchor: Put(record.value, lease), f"{_PULSE}{lease}": Put(b"", pulse)}
-            if await client.commit(Txn({**keys}, {anchor: record.revision})):
+            if await self.commit(Txn({**keys}, {anchor: record.revision})):
                 held = self._held[lease] = _Held(pulse, -math.inf)
                 break
         if time.monotonic() - held.refreshed > _LONG / 20:
-            if not await client.keep_alive(lease):
+            if not await self._keep_alive(lease):
                 return False
             held.refreshed = time.monotonic()
         return True
 
     def _deliver(self, changes: StoreChanges) -> None:
         if changes.reset:
-            self._records = {}
+            self._leased = {}
         for key, record in changes.records.items():
             if record and record.lease:
-                self._records[key] = record
+                self._leased[key] = record
             else:
-                self._records.pop(key, None)
+                self._leased.pop(key, None)
         records = {key: r for key, r in changes.records.items() if not key.startswith((_ANCHOR, _PULSE))}
         if changes.reset or len(records) < len(changes.records):
             self._suspect()
         if changes.reset or records:
-            self._queue(StoreChanges(changes.revision, records, changes.reset))
-
-    def _queue(self, changes: StoreChanges) -> None:
-        self._revision = changes.revision
-        self._events.append(changes)
-        self._client.changed.notify()
+            super()._deliver(StoreChanges(changes.revision, records, changes.reset))
 
     def _suspect(self) -> None:
-        leases = {record.lease for key, record in self._records.items() if not key.startswith(_PULSE)}
-        silent = {lease for lease in leases if f"{_PULSE}{lease}" not in self._records}
+        leases = {record.lease for key, record in self._leased.items() if not key.startswith(_PULSE)}
+        silent = {lease for lease in leases if f"{_PULSE}{lease}" not in self._leased}
         self._overdue = silent if self._overdue is None else self._overdue & silent
         for lease in self._suspects.keys() - silent:
             self._suspects.pop(lease).cancel()
         for lease in silent - self._suspects.keys():
-            self._suspects[lease] = self._client.tasks.start(self._end, lease)
+            self._suspects[lease] = self._tasks.start(self._end, lease)
 
     async def _end(self, lease: int) -> None:
         anchor, pulse = f"{_ANCHOR}{lease}", f"{_PULSE}{lease}"
-        seconds = _seconds(self._records[anchor].value) if anchor in self._records else 0.0
+        seconds = _seconds(self._leased[anchor].value) if anchor in self._leased else 0.0
         grace = seconds * (1 - _PULSE_SHARE)
         # On a new connection, the owner may be on its way back from the same outage.
         rest = max(grace, self._since + seconds - time.monotonic())
@@ -163,10 +127,11 @@ class EtcdStore(Store):
             started = time.monotonic()
             for _ in range(2):
                 await anyio.sleep(rest / 2)
-                await self._client.get(pulse)
+                await self._get(pulse)
             rest = grace if time.monotonic() - started > rest + max(grace / 2, 0.25) else 0.0
-        if await self._client.commit(Txn({anchor: None}, {pulse: 0})) is not None:
-            await self._client.revoke(lease)
+        if await self.commit(Txn({anchor: None}, {pulse: 0})) is not None:
+            with contextlib.suppress(NoSuchLease):
+                await self._call("lease/revoke", {"ID": lease})
 
 
 def _seconds(value: bytes) -> float:
