@@ -2,6 +2,7 @@
 
 import difflib
 import heapq
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -15,6 +16,7 @@ from .layout import Entry, ShardLayout
 from .scales import check_scales, is_quantised_float
 
 Missing = Mapping[str, Sequence[Box]]
+_LAYER = re.compile(r"\.layers\.\d+\.")
 _ORPHAN = (
     ". If either side is a transformers state_dict(), pass the module: "
     "a state dict gets the checkpoint's names only while its model is alive, and not after gc.freeze()"
@@ -39,7 +41,7 @@ def check(wanted: ShardLayout, manifest: ShardLayout) -> Needs:
         found = [published[alias] for alias in wanted.names[name] if alias in published]
         if not found:
             text = f"no trainer rank publishes {name!r}; the nearest names are {_nearest(name, published)}"
-            raise LayoutError(text + _ORPHAN * any(".layers." in other for other in published), name)
+            raise LayoutError(text + _ORPHAN if _seems_renamed(name, wanted, manifest) else text, name)
         for offer in found:
             if dispute := manifest.notes.disputes.get(offer.alias_of or offer.name):
                 off = {v.member: (v.shape != want.shape, v.dtype != want.dtype) for v in dispute.variants}
@@ -97,6 +99,13 @@ def _nearest(name: str, known: Collection[str]) -> list[str]:
     parts = set(name.split("."))
     likely = heapq.nsmallest(1000, known, key=lambda other: (len(parts ^ set(other.split("."))), other))
     return difflib.get_close_matches(name, likely, cutoff=0.3) or sorted(known)[:3]
+
+
+def _seems_renamed(name: str, wanted: ShardLayout, manifest: ShardLayout) -> bool:
+    """Whether a model with layers has published, in the same one as `name`, what no destination takes."""
+    untaken = (other for other in manifest.entries if other not in wanted.entries)
+    layered = any(map(_LAYER.search, manifest.entries))
+    return layered and _LAYER.findall(name)[:1] in (_LAYER.findall(other)[:1] for other in untaken)
 
 
 def _misfit(want: Entry, offer: Entry) -> str | None:

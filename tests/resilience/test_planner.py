@@ -216,3 +216,20 @@ def test_ranks_with_different_layouts_ask_the_same_replicas_for_a_tensor_that_bo
         asked.append({h: [u.piece for u in uses if u.piece.name == "common"] for h, uses in reads.items()})
     assert asked[0] == asked[1] == asked[2]
     assert [len(pieces) for pieces in asked[0].values()] == [4] * 4
+
+
+@pytest.mark.parametrize(
+    ("published", "hinted"),
+    [
+        (["m.layers.0.norm", "m.layers.0.mlp.gate"], True),
+        (["m.layers.0.norm"], False),
+        (["m.layers.0.norm", "m.layers.1.norm"], False),  # a pipeline stage takes only its own layers
+    ],
+)
+def test_a_missing_name_is_put_down_to_a_state_dict_only_if_it_may_have_another(published, hinted):
+    def named(*names):
+        return ShardLayout(Entry(name, "int32", (2,), (whole([2]),)) for name in names)
+
+    with pytest.raises(LayoutError, match="no trainer rank publishes") as caught:
+        check(named("m.layers.0.norm", "m.layers.0.moe.gate"), named(*published))
+    assert ("pass the module" in str(caught.value)) == hinted
