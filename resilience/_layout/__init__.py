@@ -1,6 +1,6 @@
 """Boxes, layouts, the checks on them, and the planner that says who reads what from whom. No I/O."""
 
-from .boxes import Box, check_rank, disjoint, nearby, split, tiles, whole, without
+from .boxes import Box, check_rank, disjoint, nearby, overlap, split, tiles, whole, without
 from .checks import Missing, Needs, check, check_comparable, needs, tie_error
 from .layout import Entry, Kind, Names, ShardLayout
 from .manifest import Regions, Replicated, compared, merge, replicated
@@ -40,6 +40,7 @@ __all__ = [
     "nearby",
     "needs",
     "offers",
+    "overlap",
     "planner",
     "replicated",
     "scale_box",

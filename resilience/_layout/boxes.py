@@ -107,11 +107,24 @@ def without(boxes: Iterable[Box], holes: Iterable[Box]) -> list[Box]:
     return found
 
 
+def overlap(boxes: Sequence[Box]) -> bool:
+    """Whether an element is in two of them. It sweeps along the dimension in which they differ most."""
+    if len(boxes) < 2 or not boxes[0].shape:
+        return len(boxes) > 1
+    dim = max(range(len(boxes[0].offset)), key=lambda d: len({box.offset[d] for box in boxes}))
+    open_boxes: list[Box] = []
+    for box in sorted(boxes, key=lambda box: box.offset[dim]):
+        open_boxes = [other for other in open_boxes if other.offset[dim] + other.shape[dim] > box.offset[dim]]
+        if any(box.intersect(other) for other in open_boxes):
+            return True
+        open_boxes.append(box)
+    return False
+
+
 def disjoint(boxes: Iterable[Box]) -> list[Box]:
     """The same elements, each in one box only."""
     given, result = [box for box in boxes if box.numel], list[Box]()
-    near = nearby(given)
-    if not any(n < own and given[n].intersect(box) for own, box in enumerate(given) for n in near(box)):
+    if not overlap(given):
         return given
     for box in given:
         result += without([box], result)

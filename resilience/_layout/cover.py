@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from .boxes import Box, nearby, without
+from .boxes import Box, nearby, overlap, without
 from .layout import Kind
 
 Owners = dict[str, int]  # holder -> the number of its box that has the cell
@@ -19,20 +19,8 @@ def cover(needed: Iterable[Box], kinds: Mapping[str, Kind]) -> list[tuple[Box, O
     near = nearby(boxes)
     for want in needed:
         held = [(common, replicas[boxes[n]]) for n in near(want) if (common := boxes[n].intersect(want))]
-        cells += _cells(held) if len(held) > 1 and _any_overlap([common for common, _ in held]) else held
+        cells += _cells(held) if overlap([common for common, _ in held]) else held
     return cells
-
-
-def _any_overlap(boxes: list[Box]) -> bool:
-    """A sweep along the dimension in which the boxes differ most."""
-    dim = max(range(len(boxes[0].offset)), key=lambda d: len({box.offset[d] for box in boxes}))
-    open_boxes: list[Box] = []
-    for box in sorted(boxes, key=lambda box: box.offset[dim]):
-        open_boxes = [other for other in open_boxes if other.offset[dim] + other.shape[dim] > box.offset[dim]]
-        if any(box.intersect(other) for other in open_boxes):
-            return True
-        open_boxes.append(box)
-    return False
 
 
 def _cells(held: list[tuple[Box, Owners]]) -> list[tuple[Box, Owners]]:

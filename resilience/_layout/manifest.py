@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from .boxes import Box, disjoint, whole, without
+from .boxes import Box, overlap, whole, without
 from .cover import cover
 from .layout import Kind, Names, ShardLayout
 from .notes import Dispute, Notes, Variant
@@ -118,9 +118,7 @@ def _firsts(name: str, ranks: Mapping[str, ShardLayout]) -> tuple[str, ...]:
     for member, layout in ranks.items():
         if name in layout.entries:
             firsts.setdefault(layout.entries[name].boxes, member)
-    boxes = list(itertools.chain.from_iterable(firsts))
-    apart = sum(box.numel for box in disjoint(boxes)) == sum(box.numel for box in boxes)
-    return tuple(firsts.values()) if apart else ()
+    return () if overlap([box for boxes in firsts for box in boxes]) else tuple(firsts.values())
 
 
 def _unequal(name: str, box: Box, sums: Mapping[str, int], label: Label) -> Dispute:

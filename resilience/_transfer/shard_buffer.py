@@ -13,7 +13,7 @@ import torch
 from transport._runtime import DTYPE_NAMES, DTYPES, Buffer, typed
 
 from .. import LayoutError
-from .._layout import Entry, Piece, Shard, ShardLayout, disjoint
+from .._layout import Entry, Piece, Shard, ShardLayout, overlap
 
 Shards = Mapping[str, list[Shard]]
 Narrowing = Callable[[str, torch.dtype], torch.dtype]
@@ -157,9 +157,7 @@ def _entry(name: str, parts: list[Shard], dtype: torch.dtype, alias_of: str | No
 def check_no_overlap(layout: ShardLayout) -> None:
     """For a publisher: two of its own shards could give one element two values."""
     for name, entry in layout.distinct.items():
-        if len(entry.boxes) > 1 and sum(b.numel for b in disjoint(entry.boxes)) != sum(
-            b.numel for b in entry.boxes
-        ):
+        if overlap(entry.boxes):
             raise LayoutError(
                 f"this rank's shards of {name!r} overlap: {', '.join(map(str, entry.boxes[:8]))}; check their offsets"
             )

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from resilience import Box, LayoutError, split
 from resilience._layout import planner
-from resilience._layout.boxes import disjoint, tiles, whole
+from resilience._layout.boxes import disjoint, overlap, tiles, whole
 from resilience._layout.checks import check
 from resilience._layout.layout import Entry, ShardLayout
 from resilience._layout.manifest import merge
@@ -60,6 +60,7 @@ def test_box_algebra_agrees_with_masks(data, shape):
     assert torch.equal(mask(shape, filter(None, [a.intersect(b)])), in_a * in_b)
     assert torch.equal(mask(shape, a.subtract(b)), in_a * (1 - in_b))
     assert torch.equal(mask(shape, disjoint([a, b])), in_a | in_b)
+    assert overlap([a, b]) == (in_a & in_b).any()
     limit = data.draw(st.integers(1, 20))
     assert torch.equal(mask(shape, tiles(a, limit)), in_a)
     assert max(tile.numel for tile in tiles(a, limit)) <= limit
