@@ -59,13 +59,7 @@ class Groups:
         standing, self._standing = self._standing, {}
         for name in filter(is_group, roster.views.keys() | before.keys()):
             view, structure = roster.views.get(name), roster.structure_of(name)
-            if view and (
-                standing.get(name) == structure
-                or (
-                    _stands(roster, view)
-                    and (name in before or any(m in roster.members for m in view.members))
-                )
-            ):
+            if view and (standing.get(name) == structure or _stands(roster, view, known=name in before)):
                 self.live[name], self._standing[name] = view, structure
             elif name in before and view is None and roster.settling:
                 self.live[name] = before[name]
@@ -87,9 +81,9 @@ class Groups:
         self._unclean -= {name for name, reason in delivery.dropped.items() if self.lost.get(name) == reason}
 
 
-def _stands(roster: Roster, view: View) -> bool:
+def _stands(roster: Roster, view: View, *, known: bool) -> bool:
     """Whether the group is active, or will be once its members have caught up with the latest deaths."""
     present = [roster.members[member] for member in view.members if member in roster.members]
     count = len(present) + sum(roster.awaited(member) for member in view.members)
     floor = max((member.min_world_size or len(view.seats) for member in present), default=len(view.members))
-    return view.active and count >= max(floor, 1)
+    return view.active and count >= max(floor, 1) and (known or bool(present))

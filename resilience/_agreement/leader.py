@@ -18,7 +18,7 @@ _LOST = Failure(
 
 
 class Leader:
-    """Lasts for one view. `decide` is called after every change, and at `wake`."""
+    """Turns a group's statuses into its order, for one view. Call `decide` after every change, and at `wake`."""
 
     def __init__(self, view: View, lease: float) -> None:
         self.order = Order()

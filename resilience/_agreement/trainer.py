@@ -31,7 +31,7 @@ class Tally(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Counter:
-    """Lasts for one view."""
+    """Finds the complete version from the trainer ranks' reports, on the first rank and for one view."""
 
     def __init__(self, view: View) -> None:
         self.head: Head | None = None

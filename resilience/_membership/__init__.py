@@ -7,7 +7,7 @@ from .._services import JobService
 from .departures import DIED, LEFT, SILENT, Cause, Reason, farewell, first_error
 from .events import MemberDump, MemberEvent, MemberOwner, MemberRecorder, read_dump
 from .formation import ranked
-from .meeting import MeetingStore, sweep
+from .meeting import MeetingStore
 from .member import Membership, new_id
 from .migration import fill_in_causes
 from .records import (
@@ -73,7 +73,6 @@ __all__ = [
     "read_dump",
     "records",
     "store",
-    "sweep",
     "team_name",
     "transactions",
 ]

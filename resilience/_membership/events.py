@@ -36,7 +36,7 @@ class MemberEvent(Event, omit_defaults=True, gc=False):
 
 
 class MemberOwner(Owner, frozen=True, omit_defaults=True):
-    """With no team, it is one end of a channel."""
+    """The member whose dump it is. With no team, it is one end of a channel."""
 
     team: str | None = None
     rank: Count | None = None

@@ -88,21 +88,26 @@ class Membership(Session):
         while clash := formation.conflicts(self.roster, self.me.team).get(self.me.id):
             other, how = clash
             self._outage = f"{how}, and that process does not answer"
-            alive = await self._probes.probe(other)
-            if alive is False:
-                await self.expel([other.id], DIED)
-            elif alive and formation.conflicts(self.roster, self.me.team).get(self.me.id) == clash:
+            alive = await self._answers(other)
+            if alive and formation.conflicts(self.roster, self.me.team).get(self.me.id) == clash:
                 if (other.rank, other.world_size) == (self.me.rank, self.me.world_size):
                     text = f"was refused as a duplicate of the one at {other.address}"
                     self._refused = Reason(Cause.DUPLICATE, f"{text}. {formation.remedy(other.team)}")
                 raise LayoutError(how)
-            else:
-                await self.changed.wait(0.1)  # if it is frozen, its lease will end
             self.check()
         self._hear(News.RANK_FREE)
         await self.write(self._reform)
         self.tasks.start(self._keep_books)
         await recording.save(self.recorder)
+
+    async def _answers(self, other: MemberRecord) -> bool:
+        """Whether a member that stands in the way is alive. If not, the roster may have lost it on return."""
+        alive = await self._probes.probe(other)
+        if alive is None:
+            await self.changed.wait(0.1)  # if it is frozen, its lease will end
+        elif not alive:
+            await self.expel([other.id], DIED)
+        return bool(alive)
 
     async def confirm(self) -> None:
         """Raise if this member was dropped. After a stall, first give the store a lease to say so."""
@@ -170,8 +175,8 @@ class Membership(Session):
         self.recorder.note("store", FAILED, str(error))
         if self._state.admitted:
             self._probes.follow(self.roster, self.me, host=True)
-        for member in self._dead.values():
-            self._witness.note_loss(member, DIED)
+        for member_id in self._dead:
+            self._witness.note_loss(member_id, DIED)
 
     @property
     def outage(self) -> str:
@@ -183,7 +188,7 @@ class Membership(Session):
         self._dead[member.id] = member
         try:
             if self.store is None:
-                self._witness.note_loss(member, DIED)
+                self._witness.note_loss(member.id, DIED)
             await self.expel([member.id], DIED)
         finally:
             del self._dead[member.id]
@@ -245,7 +250,8 @@ class Membership(Session):
             return transactions.verdict(self.roster, roster, self.me, stalled=stalled)
 
         # A store that has lost the view cannot say whether the team lives, until its other ranks are back.
-        if judged() == SILENT and self._seat and transactions.has_lost(roster, self.me.team, self._seat):
+        silent = (why := judged()) and why.cause == Cause.SILENT
+        if silent and self._seat and transactions.has_lost(roster, self.me.team, self._seat):
             with anyio.move_on_after(self.lease):
                 while not self._may_return(roster):
                     roster.apply(await store.changes())
@@ -264,7 +270,7 @@ class Membership(Session):
         recent = time.monotonic() - self._renewed < BARRED_SECONDS  # or an exclusion may have been forgotten
         if not (why.cause == Cause.SILENT and recent and self._may_return(roster)):
             raise self._dropped(why)
-        self._witness.note_loss(me, why)
+        self._witness.note_loss(me.id, why)
         self.me = replace(me, returns=self._returns + 1)
         if stored != self._seat:
             self.on_return()

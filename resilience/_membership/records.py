@@ -125,23 +125,14 @@ class View(msgspec.Struct, frozen=True, omit_defaults=True):
         return tuple(seat for seat in self.seats if seat)
 
 
-class Head(msgspec.Struct, frozen=True):
-    """The newest version that every trainer rank has published. It is stored as a `Tip` and its `Holders`."""
+class Head(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The newest version that every trainer rank has published."""
 
     stamp: Stamp
-    holdings: tuple[Holding, ...]
+    holdings: tuple[Holding, ...] = ()  # stored apart, as `Holders`, since those seldom change
     closing: bool = False
     finished: bool = False
     comparing: bool = False  # a later version is complete once its replicas have been compared
-
-
-class Tip(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The part of the head that changes with each version."""
-
-    stamp: Stamp
-    closing: bool = False
-    finished: bool = False
-    comparing: bool = False
 
 
 class Holders(msgspec.Struct, frozen=True):

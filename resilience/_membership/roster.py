@@ -2,10 +2,12 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import replace
 
 from . import migration, records
-from .departures import SILENT
+from .departures import SILENT, Reason
 from .records import (
     HEAD,
     HOLDERS,
@@ -23,7 +25,6 @@ from .records import (
     ProgressStep,
     Stamp,
     Summary,
-    Tip,
     View,
 )
 from .store import QUIET, Record, StoreChanges
@@ -111,6 +112,10 @@ class Roster:
     def revision_of(self, key: str) -> int:
         return self.records[key].revision if key in self.records else 0
 
+    def revisions(self, keys: Iterable[str]) -> dict[str, int]:
+        """What a transaction expects, if it relies on these keys as they are here."""
+        return {key: self.revision_of(key) for key in keys}
+
     def structure_of(self, team: str) -> tuple[bool, int]:
         """Changes whenever the team's members or view do, or who of it is awaited."""
         return self.settling, self.structure if self.settling else self._team_structure.get(team, 0)
@@ -129,10 +134,12 @@ class Roster:
         member = self.members.get(member_id) or self.departed.get(member_id)
         return member.label if member else f"member {member_id}"
 
+    def why_gone(self, member_id: str) -> Reason:
+        return self.departed[member_id].reason if member_id in self.departed else SILENT
+
     def fate(self, member_id: str) -> str:
         """Why a member is gone, as a sentence."""
-        member = self.departed.get(member_id)
-        return f"{self.label(member_id)} {member.gone if member else SILENT.text}"
+        return f"{self.label(member_id)} {self.why_gone(member_id).text}"
 
     def _decode(self, key: str, value: bytes | None) -> None:
         kind, _, name = key.partition("/")
@@ -148,16 +155,16 @@ class Roster:
             self._summary = records.decode(key, value, Summary) if value else None
         elif kind == VIEW and value:
             self.views[name] = records.decode(key, value, View)
+            self._restructured(name)
         elif kind == VIEW:
             del self.views[name]
+            self._restructured(name)
         elif kind == PROGRESS and value:
             self.stored_progress[name] = records.decode(key, value, Progress)
             self._advance(name)
         elif kind == PROGRESS:
             del self.progress[name], self.stored_progress[name]
             self._steps.pop(name, None)
-        if kind == VIEW:
-            self._restructured(name)
 
     def _restructured(self, team: str) -> None:
         self.structure = self._team_structure[team] = self.revision
@@ -167,10 +174,10 @@ class Roster:
     def _head(self) -> Head | None:
         if HEAD not in self.records:
             return None
-        tip = records.decode(HEAD, self.records[HEAD].value, Tip)
+        head = records.decode(HEAD, self.records[HEAD].value, Head)
         ranks, manifest = self._holders.ranks, self._holders.manifest
-        holdings = tuple([Holding(member, tip.stamp, digest, manifest) for member, digest in ranks])
-        return Head(tip.stamp, holdings, tip.closing, tip.finished, tip.comparing)
+        holdings = [Holding(member, head.stamp, digest, manifest) for member, digest in ranks]
+        return replace(head, holdings=tuple(holdings))
 
     def _advance(self, team: str) -> None:
         applied, step = self.summarised(team), self._steps.get(team)

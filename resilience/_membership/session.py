@@ -1,13 +1,12 @@
 """A connection to the store that comes back by itself, and the roster that it keeps current."""
 
 import contextlib
-import functools
 import ipaddress
 import logging
 import os
 import socket
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import anyio
@@ -23,12 +22,12 @@ from .departures import SILENT, Reason
 from .records import MemberRecord
 from .roster import Roster
 from .store import QUIET, Record, Store, StoreFull, Txn
+from .transactions import BATCH
 
 log = logging.getLogger("resilience")
 _RETRY, _LONGEST_RETRY = 0.05, 0.5
 _STEADY = 1.0  # seconds that a connection must last for the next retry to be quick
 BARRED_SECONDS = 3600.0  # for which the store remembers an exclusion
-_BATCH = 64  # writes in one transaction
 
 
 def _host_id() -> str:
@@ -118,22 +117,18 @@ class Session:
             if (txn := decide()) is None or await self.attempt(store, txn):
                 return
 
-    async def expel(self, members: Iterable[str], reason: Reason) -> None:
-        ids = list(members)
-        for at in range(0, len(ids), _BATCH):
-            await self.write(functools.partial(self._expulsion, ids[at : at + _BATCH], reason))
+    async def expel(self, members: Sequence[str], reason: Reason) -> None:
+        for at in range(0, len(members), BATCH):
+            await self.write(lambda: transactions.expel(self.roster, members[at : at + BATCH], reason))  # noqa: B023
 
-    async def try_to_bar(self, members: Iterable[str], reason: Reason) -> None:
-        """Expel some of these, so that even one that is frozen and misses the news does not come back."""
+    async def try_to_expel(self, members: Iterable[str], reason: Reason, *, bar: bool = False) -> None:
+        """One attempt, for some of these. With `bar`, even one that is frozen and misses the news stays out."""
         with contextlib.suppress(PeerLost):
             if store := self.store:
-                lease = await store.grant(BARRED_SECONDS)
-                live = [member for member in members if member in self.roster.members][: _BATCH // 2]
+                lease = await store.grant(BARRED_SECONDS) if bar else 0
+                live = [member for member in members if member in self.roster.members][: BATCH // 2]
                 if txn := transactions.expel(self.roster, live, reason, barred_under=lease):
                     await self.attempt(store, txn)
-
-    def _expulsion(self, members: list[str], reason: Reason) -> Txn | None:
-        return transactions.expel(self.roster, members, reason)
 
     async def attempt(self, store: Store, txn: Txn) -> bool:
         """Try one transaction. Either way, the roster has moved on when this returns."""

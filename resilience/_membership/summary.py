@@ -15,7 +15,7 @@ _DELAY_PER_MEMBER, _LONGEST_DELAY = 0.001, 1.0
 
 
 class Summariser:
-    """Asked after every change, and at `wake`, while this member is the first."""
+    """Decides when the first member writes the summary. It is asked after every change, and at `wake`."""
 
     def __init__(self) -> None:
         self.wake = math.inf
@@ -38,10 +38,10 @@ class Summariser:
             return None
         self._since = math.inf
         usual = Counter(applied.values()).most_common(1)[0][0]
-        summary = Summary(
-            roster.revision, usual, {t: stamp for t, stamp in applied.items() if stamp != usual}
+        others = {team: stamp for team, stamp in applied.items() if stamp != usual}
+        return Txn(
+            {SUMMARY: Put(encode(Summary(roster.revision, usual, others)))}, roster.revisions([SUMMARY])
         )
-        return Txn({SUMMARY: Put(encode(summary))}, {SUMMARY: roster.revision_of(SUMMARY)})
 
 
 def _running(roster: Roster, team: str, applied: Stamp) -> bool:

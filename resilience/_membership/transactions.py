@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from .departures import SILENT, Cause, Reason
 from .formation import next_view, restored_key
 from .records import (
@@ -19,16 +21,17 @@ from .records import (
     MemberRecord,
     Progress,
     ProgressStep,
-    Tip,
     View,
     encode,
 )
 from .roster import Roster
 from .store import Put, Txn
 
+BATCH = 64  # writes in one transaction
+
 
 def _given(roster: Roster, writes: dict[str, Put | None], *also: str) -> Txn:
-    return Txn(writes, {key: roster.revision_of(key) for key in (*writes, *also)})
+    return Txn(writes, roster.revisions([*writes, *also]))
 
 
 def register(roster: Roster, me: MemberRecord, lease: int) -> Txn:
@@ -53,9 +56,8 @@ def reform(roster: Roster, me: MemberRecord, new_id: str, now: float, *, may_gro
     view = next_view(roster, me.team, new_id, now, may_grow=may_grow)
     if view is None:
         return None
-    return _given(
-        roster, {VIEW + me.team: Put(encode(view))}, MEMBER + me.id, *([HEAD] if me.team == TRAINER else [])
-    )
+    also = [HEAD] if me.team == TRAINER else []
+    return _given(roster, {VIEW + me.team: Put(encode(view))}, MEMBER + me.id, *also)
 
 
 def announce(roster: Roster, team: str, view: View, record: Head | Progress) -> Txn | None:
@@ -67,15 +69,13 @@ def announce(roster: Roster, team: str, view: View, record: Head | Progress) -> 
         writes, expected = _head(roster, record), [VIEW + team, HEAD]
     else:
         writes, expected = _progress(roster, team, record), [VIEW + team]
-    return Txn(writes, {key: roster.revision_of(key) for key in expected}) if writes else None
+    return Txn(writes, roster.revisions(expected)) if writes else None
 
 
 def _head(roster: Roster, head: Head) -> dict[str, Put | None]:
     if roster.head and (head == roster.head or head.stamp < roster.head.stamp):
         return {}  # the head never goes back, or a superseded run would be applied
-    writes: dict[str, Put | None] = {
-        HEAD: Put(encode(Tip(head.stamp, head.closing, head.finished, head.comparing)))
-    }
+    writes: dict[str, Put | None] = {HEAD: Put(encode(replace(head, holdings=())))}
     holders = encode(Holders(tuple((h.member, h.digest) for h in head.holdings), head.holdings[0].manifest))
     if HOLDERS not in roster.records or roster.records[HOLDERS].value != holders:
         writes[HOLDERS] = Put(holders)
@@ -96,23 +96,30 @@ def tidy(roster: Roster, me: MemberRecord) -> Txn | None:
     """Delete what groups and views that are gone have left. One member does it for all."""
     if roster.settling or me.id != roster.first:
         return None
-    present = {m.team for m in roster.departed.values() if MEMBER + m.id in roster.records} | {
-        TRAINER,
-        *roster.teams,
-    }
-    view_ids = {view.id for view in roster.views.values()}
+    leased = {m.team for m in roster.departed.values() if MEMBER + m.id in roster.records}
+    present, view_ids = {TRAINER, *roster.teams, *leased}, {view.id for view in roster.views.values()}
     litter = [
         key
         for key in roster.records
         if (key.startswith((VIEW, PROGRESS)) and key.partition("/")[2] not in present)
         or (key.startswith(MEETING) and key.split("/")[1] not in view_ids)
-    ][:32]
-    steps = [STEP + key.removeprefix(PROGRESS) for key in litter if key.startswith(PROGRESS)]
-    return (
-        Txn(dict.fromkeys(litter + steps), {key: roster.revision_of(key) for key in litter})
-        if litter
-        else None
+    ]
+    return _delete(roster, litter)
+
+
+def sweep(roster: Roster, view_id: str, scope: str) -> Txn | None:
+    """Delete what a view's meeting stores have written outside `scope`, for a view that outlasts many scopes."""
+    prefix = f"{MEETING}{view_id}/"
+    kept = f"{prefix}key/{scope}", f"{prefix}receipt/{scope}"
+    return _delete(
+        roster, [key for key in roster.records if key.startswith(prefix) and not key.startswith(kept)]
     )
+
+
+def _delete(roster: Roster, litter: list[str]) -> Txn | None:
+    keys = litter[: BATCH // 2]
+    steps = [STEP + key.removeprefix(PROGRESS) for key in keys if key.startswith(PROGRESS)]
+    return Txn(dict.fromkeys(keys + steps), roster.revisions(keys)) if keys else None
 
 
 def verdict(before: Roster, now: Roster, me: MemberRecord, *, stalled: bool) -> Reason | None:
@@ -150,7 +157,7 @@ def restore(before: Roster, now: Roster, me: MemberRecord, lease: int) -> Txn:
         lost += [
             key for key in before.records if key.startswith(f"{MEETING}{mine.id}/") and key not in now.records
         ]
-    writes: dict[str, Put | None] = {key: Put(before.records[key].value) for key in lost[:64]}
+    writes: dict[str, Put | None] = {key: Put(before.records[key].value) for key in lost[:BATCH]}
     if mine and VIEW + me.team in writes:
         writes[restored_key(mine)] = Put(b"restored")
     return _given(now, writes | {MEMBER + me.id: Put(encode(me), lease)})

@@ -5,7 +5,7 @@ from typing import Any
 
 from transport._runtime.recorder import DONE, FAILED
 
-from .departures import SILENT, Cause, Reason
+from .departures import Cause, Reason
 from .events import MemberOwner, MemberRecorder
 from .records import HEAD, MEMBER, TRAINER, VIEW, MemberRecord, Setback, Stamp
 from .roster import Roster
@@ -45,13 +45,13 @@ class Witness:
                 if member := roster.members.get(member_id):
                     self._arrival(member, "joined")
                 else:
-                    self._departure(roster, member_id)
+                    self.note_loss(member_id, roster.why_gone(member_id))
             elif key == HEAD:
                 self._note_head(roster, DONE)
             elif key == VIEW + self._team:
                 self._note_view(roster)
         while self._absent and not roster.settling:
-            self._departure(roster, self._absent.pop())
+            self.note_loss(member_id := self._absent.pop(), roster.why_gone(member_id))
         if self._team == TRAINER:
             self._note_progress(roster)
 
@@ -61,19 +61,10 @@ class Witness:
             applied, setback = self._progress[team] = progress.applied, progress.setback
             had, had_failed = before.get(team, (None, None))
             if applied and applied != had:
-                self._recorder.note("progress", team=team, run=applied.run, version=applied.version)
+                self._note_version("progress", DONE, applied, team=team)
             if setback and setback != had_failed:
-                stamp = setback.stamp
-                self._recorder.note(
-                    "progress",
-                    FAILED,
-                    setback.reason,
-                    team=team,
-                    run=stamp.run,
-                    version=stamp.version,
-                    rank=setback.rank,
-                    cause=setback.kind,
-                )
+                why = {"detail": setback.reason, "rank": setback.rank, "cause": setback.kind}
+                self._note_version("progress", FAILED, setback.stamp, team=team, **why)
 
     def _arrival(self, member: MemberRecord, state: str) -> None:
         known, self._known[member.id] = self._known.get(member.id), member
@@ -82,14 +73,9 @@ class Witness:
             if member.id == self._id:
                 self._recorder.owner = owner(member)
 
-    def _departure(self, roster: Roster, member_id: str) -> None:
+    def note_loss(self, member_id: str, why: Reason) -> None:
+        """Once, whether or not the store has told of it. If the member turns up again, that is noted too."""
         if member := self._known.pop(member_id, None):
-            last = roster.departed.get(member_id)
-            self.note_departure(member, last.reason if last else SILENT)
-
-    def note_loss(self, member: MemberRecord, why: Reason) -> None:
-        """One that the store has not told of. If the member turns up again, that is noted too."""
-        if self._known.pop(member.id, None):
             self.note_departure(member, why)
 
     def note_departure(self, member: MemberRecord, why: Reason) -> None:
@@ -111,8 +97,11 @@ class Witness:
 
     def _note_head(self, roster: Roster, state: str) -> None:
         if roster.head and roster.head.stamp != self._head:
-            self._head = stamp = roster.head.stamp
-            self._recorder.note("complete", state, run=stamp.run, version=stamp.version)
+            self._head = roster.head.stamp
+            self._note_version("complete", state, self._head)
+
+    def _note_version(self, kind: str, state: str, stamp: Stamp, **fields: Any) -> None:
+        self._recorder.note(kind, state, run=stamp.run, version=stamp.version, **fields)
 
     def _note_view(self, roster: Roster) -> None:
         view = roster.views.get(self._team)

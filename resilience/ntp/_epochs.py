@@ -37,6 +37,10 @@ class Epoch:
         return f"{self.round}-{self.meeting.hex()}/"
 
     @property
+    def degrees(self) -> dict[int, int]:
+        return {replica: len(members) for replica, members in self.seating.items()}
+
+    @property
     def members(self) -> list[str]:
         return [member for members in self.seating.values() for member in members]
 
@@ -118,11 +122,8 @@ class Scene:
     def epoch(self, start: int) -> Epoch:
         stamp, holders = self.newest or Stamp(self.round, start), self.holders()
         if not self.started:
-            first = self.seating[0]
-            seats = (Seat(max(self._degrees), len(first), rank) for rank in range(len(first)))
-            holders = {
-                seat: [self._roster.members[member]] for seat, member in zip(seats, first, strict=True)
-            }
+            first, full = [self._roster.members[member] for member in self.seating[0]], max(self._degrees)
+            holders = {Seat(full, len(first), rank): [member] for rank, member in enumerate(first)}
         loss = loss_of(standing) if (standing := self.applied(stamp)) else 0.0
         return Epoch(
             self.round, self.meeting, self._view_id, self.seating, stamp, not self.started, holders, loss

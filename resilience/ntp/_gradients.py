@@ -28,22 +28,16 @@ class BucketEvent(NamedTuple):
     nbytes: int  # that this rank sends
 
 
-class _Side:
-    """One side of an all-to-all: a flat buffer, and a view of it for each run."""
+class _Packed:
+    """Runs that lie end to end in a flat buffer, rank by rank, and a view of it for each."""
 
     def __init__(self, route: GradientRoute, by_rank: list[list[SliceRun]], like: torch.Tensor) -> None:
-        self.counts = [_routes.numel(route.gradients, runs) for runs in by_rank]
         self.runs = [run for runs in by_rank for run in runs]
-        self.flat, self.views = _carve(route, self.runs, like)
-
-
-def _carve(
-    route: GradientRoute, runs: Sequence[SliceRun], like: torch.Tensor
-) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    shapes = [_routes.shape_of(route.gradients[run.tensor], run.length) for run in runs]
-    flat = like.new_empty(sum(map(math.prod, shapes)))
-    parts = flat.split(list(map(math.prod, shapes))) if shapes else ()
-    return flat, [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+        shapes = {run: route.gradients[run.tensor].shape_of(run.length) for run in self.runs}
+        self.counts = [sum(math.prod(shapes[run]) for run in runs) for runs in by_rank]
+        self.flat = like.new_empty(sum(self.counts))
+        parts = self.flat.split([math.prod(shapes[run]) for run in self.runs]) if self.runs else ()
+        self.views = [part.view(shapes[run]) for part, run in zip(parts, self.runs, strict=True)]
 
 
 def _copy(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
@@ -52,16 +46,19 @@ def _copy(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None
 
 
 class _Bucket:
+    """Gradients that move together, and their buffers."""
+
     def __init__(self, route: GradientRoute, parameters: list[torch.Tensor]) -> None:
         self.route, self.parameters = route, parameters
         self.awaited: set[int] = set()
         self.begun = 0  # stages
         self.pending: Pending | None = None
         like, traffic = parameters[0].detach(), route.back or Traffic([], [])
-        self._flat, owned = _carve(route, [SliceRun(i, 0, n) for i, n in enumerate(route.owned)], like)
-        self._theirs, self._ours = _Side(route, traffic.theirs, like), _Side(route, traffic.ours, like)
-        self._kept = self._narrow(owned, [run for _, run in route.kept])
-        self._adopted = self._narrow(owned, self._ours.runs)
+        owned = _Packed(route, [[SliceRun(i, 0, n) for i, n in enumerate(route.owned)]], like)
+        self._flat = owned.flat
+        self._theirs, self._ours = _Packed(route, traffic.theirs, like), _Packed(route, traffic.ours, like)
+        self._kept = self._narrow(owned.views, [run for _, run in route.kept])
+        self._adopted = self._narrow(owned.views, self._ours.runs)
         self._partly_kept = sum(view.numel() for view in self._kept) < self._flat.numel()
 
     def stages(self, groups: ProcessGroups, weight: float) -> Iterator[tuple[Pending | None, int]]:
@@ -72,10 +69,8 @@ class _Bucket:
             if parameter.grad is None:  # Another replica may have used it.
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(parameter.grad if gradient.cut else parameter.grad[None])
-        kept, lent = (
-            self._narrow(gradients, [run for run, _ in route.kept]),
-            self._narrow(gradients, theirs.runs),
-        )
+        kept = self._narrow(gradients, [run for run, _ in route.kept])
+        lent = self._narrow(gradients, theirs.runs)
 
         if self._partly_kept:
             self._flat.zero_()
@@ -87,12 +82,10 @@ class _Bucket:
         if route.out:
             for destination, source in zip(self._adopted, ours.views, strict=True):  # they may overlap
                 destination.add_(source)
-        reduces = self._flat.numel() and groups.across.world_size > 1
-        yield (
-            (groups.across._start_all_reduce(self._flat.mul_(weight)), self._flat.nbytes)
-            if reduces
-            else (None, 0)
-        )
+        if self._flat.numel() and groups.across.world_size > 1:
+            yield groups.across._start_all_reduce(self._flat.mul_(weight)), self._flat.nbytes
+        else:
+            yield None, 0
 
         _copy(ours.views, self._adopted)
         yield self._move(groups.back, ours, theirs) if route.back else (None, 0)
@@ -101,7 +94,7 @@ class _Bucket:
         yield None, 0
 
     @staticmethod
-    def _move(group: Collectives, source: _Side, into: _Side) -> tuple[Pending, int]:
+    def _move(group: Collectives, source: _Packed, into: _Packed) -> tuple[Pending, int]:
         return group._start_all_to_all(into.flat, source.flat, into.counts, source.counts), source.flat.nbytes
 
     def _narrow(self, tensors: Sequence[torch.Tensor], runs: Sequence[SliceRun]) -> list[torch.Tensor]:
@@ -110,7 +103,7 @@ class _Bucket:
 
 
 class GradientSync:
-    """For one epoch. Every group sees its buckets in order, and no hook ever waits for another rank.
+    """One epoch's gradient sums. Every group sees its buckets in order, and no hook waits for another rank.
 
     NCCL also needs all ranks of a replica to launch on their four groups in one order. So a bucket starts
     during the backward pass only where every rank has a part of each of its tensors, and thus the same hooks.

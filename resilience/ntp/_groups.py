@@ -11,7 +11,7 @@ from .._collectives import Collectives
 
 
 class ProcessGroups:
-    """Gradients move on groups of their own, so that they neither wait for the model's collectives nor each other."""
+    """The model's process group, and one for each stage of the gradients, so that none waits for another."""
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
 """What a training rank finds out before it takes a seat."""
 
 from .._errors import LayoutError
-from .._membership import DIED, MEMBER, MemberRecord, Membership, Roster
+from .._membership import MEMBER, MemberRecord, Membership, Roster
 
 
 class TrainingMembership(Membership):
@@ -13,9 +13,8 @@ class TrainingMembership(Membership):
         # begun and lost its state.
         while (eldest := self._eldest(leavers=True)).id != self.me.id and self.reaches(eldest):
             self._outage = f"{eldest.label} does not answer at {eldest.address}"
-            if alive := await self._probes.probe(eldest):
+            if await self._answers(eldest):
                 break
-            await (self.changed.wait(0.1) if alive is None else self.expel([eldest.id], DIED))
         eldest = self._eldest(leavers=False)
         if eldest.standing and self.me.standing and eldest.standing.setup != self.me.standing.setup:
             raise LayoutError(

@@ -50,7 +50,7 @@ _asks, _offers = Decoder(_Ask), Decoder(_Offer)
 
 
 class Recovery:
-    """Lives on the I/O thread. The caller's thread clears a state's stamp before it changes the state."""
+    """Fills a rank's new state and serves its old ones. The caller clears a state's stamp before changing it."""
 
     def __init__(self, membership: Membership, settings: Settings) -> None:
         self.states: list[TrainingState] = []

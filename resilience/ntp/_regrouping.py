@@ -14,17 +14,8 @@ from transport._link import Settings, sockets
 from transport._runtime import async_fault_point, fault_point, unless, within
 
 from .._errors import GroupChanged, RunFinished, ShardLost
-from .._membership import (
-    Cause,
-    MeetingStore,
-    Membership,
-    Reason,
-    Stamp,
-    Standing,
-    farewell,
-    sweep,
-    transactions,
-)
+from .._membership import Cause, MeetingStore, Membership, Reason, Stamp, Standing, farewell, transactions
+from .._membership.store import Txn
 from . import _epochs
 from ._epochs import Epoch, Scene
 from ._groups import ProcessGroups
@@ -43,7 +34,7 @@ class Chore(enum.Enum):
 
 
 class Regrouping:
-    """The caller's thread sets `pending` and `loss`, and reads the rest, while none of these calls is running."""
+    """A rank's way from one epoch to the next. Between calls, the caller's thread sets `pending` and `loss`."""
 
     def __init__(
         self,
@@ -62,12 +53,18 @@ class Regrouping:
         self.pending: Stamp | None = None
         self.loss = 0.0
         self._degrees, self._cuts, self._start, self._timeout = degrees, cuts, start, timeout
+        self._device = settings.device
         self._standing = membership.me.standing or Standing(b"")
         self._started = self._running = self._seated = False
         self._seated_in = 0  # the last round; nobody can have trained in it without this rank
         self._formed_on: object = None
         self._watched: object = None
         membership.on_change, membership.on_return = self._watch, self._returned
+
+    async def join(self) -> None:
+        await within(
+            self._timeout, self.membership.join, lambda: f"cannot join the job: {self.membership.outage}"
+        )
 
     async def meet(self) -> Epoch | Chore:
         """The next epoch with a seat for this rank, or what it must do first."""
@@ -111,22 +108,24 @@ class Regrouping:
                 if not scene.started:
                     raise TimeoutError(f"training cannot begin: {obstacle} (timeout={self._timeout:g} s)")
                 if self.recovery.states:  # a spare is in no position to judge those who are training
-                    await self._expel(late)
+                    # One attempt, since a verdict must not outlast an outage of the store.
+                    why = f"kept the other training ranks waiting for {self._timeout:g} s"
+                    await membership.try_to_expel(late, Reason(Cause.STUCK, why))
             await async_fault_point("regrouping.waiting")
             await membership.changed.wait(1.0)
 
-    def store(self, scope: str) -> MeetingStore:
-        epoch = self.epoch
-        assert epoch is not None
+    async def form(self, epoch: Epoch, replica: int, rank: int) -> ProcessGroups:
+        """`replica` counts among those that take part."""
 
         def ended() -> str | None:
             return self.ended if self.epoch is epoch else "its epoch has ended"
 
-        return MeetingStore(self.membership, epoch.view_id, ended, epoch.scope + scope)
+        def store(scope: str) -> MeetingStore:
+            return MeetingStore(self.membership, epoch.view_id, ended, epoch.scope + scope)
 
-    @property
-    def host(self) -> str:
-        return sockets.parse(self.membership.me.address)[0]
+        degrees, host = list(epoch.degrees.values()), sockets.parse(self.membership.me.address)[0]
+        self.groups = ProcessGroups(store, degrees, replica, rank, self._device, host, self._timeout)
+        return self.groups
 
     async def fill(self, state: TrainingState, epoch: Epoch) -> None:
         fault_point("regrouping.filling")
@@ -137,10 +136,8 @@ class Regrouping:
             raise
         # The old state stays until all have theirs, since it may be the only copy of some.
         state.stamp = epoch.stamp
-        self.recovery.states = [
-            *(s for s in self.recovery.states if s.stamp == state.stamp and s is not state),
-            state,
-        ]
+        older = [s for s in self.recovery.states if s.stamp == state.stamp and s is not state]
+        self.recovery.states = [*older, state]
 
     async def ready(self, state: TrainingState, epoch: Epoch) -> None:
         """Return when every rank has its state."""
@@ -150,9 +147,12 @@ class Regrouping:
             standings = ((i, (m := membership.roster.members.get(i)) and m.standing) for i in epoch.members)
             return [i for i, s in standings if not (s and s.ready and s.round == epoch.round)]
 
+        def sweep() -> Txn | None:
+            return transactions.sweep(membership.roster, epoch.view_id, epoch.scope)
+
         async def wait() -> None:
-            if membership.me.id == epoch.members[0]:
-                await sweep(membership, epoch.view_id, epoch.scope)
+            while membership.me.id == epoch.members[0] and sweep():
+                await membership.write(sweep)
             self._standing = replace(self._standing, ready=len(epoch.members))
             await membership.update(standing=self._standing)
             fault_point("regrouping.ready")
@@ -173,7 +173,7 @@ class Regrouping:
     async def hand_over(self) -> None:
         """Stay as a source until the others train without this rank, or are leaving too."""
         self.end("this rank is leaving")
-        if not self.recovery.states:
+        if self.membership.error or not self.recovery.states:
             return
         self.pending = None
         await self._post(self._scene(), leaving=True)
@@ -241,13 +241,6 @@ class Regrouping:
         )
         await self.membership.update(standing=self._standing, leaving=leaving)
         fault_point("regrouping.posted")
-
-    async def _expel(self, late: list[str]) -> None:
-        """One attempt, since a verdict must not outlast an outage of the store."""
-        membership = self.membership
-        reason = Reason(Cause.STUCK, f"kept the other training ranks waiting for {self._timeout:g} s")
-        if membership.store and (txn := transactions.expel(membership.roster, late[:32], reason)):
-            await membership.attempt(membership.store, txn)
 
     def _begin(self, epoch: Epoch) -> Epoch:
         self.epoch, self.groups, self.ended, self.pending = epoch, None, None, None

@@ -6,7 +6,7 @@ it inside each replica, are summed between the paired ranks, and move back.
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,6 +21,12 @@ class Gradient(NamedTuple):
     dtype: str
     itemsize: int
     cut: FusedSplit | None
+
+    def shape_of(self, slices: int) -> tuple[int, ...]:
+        """A whole tensor is sliced along a dimension of 1 that is put in front."""
+        if self.cut is None:
+            return (slices, *self.shape)
+        return (*self.shape[: self.cut.dim], slices, *self.shape[self.cut.dim + 1 :])
 
 
 class SliceRun(NamedTuple):
@@ -94,14 +100,3 @@ def _layouts(
     held = [cut.held(Seat(full_degree, degree, rank)) for rank in range(degree)]
     owns = [cut.owned(Seat(full_degree, sync_degree, rank)) for rank in range(sync_degree)]
     return held, owns + [()] * (degree - sync_degree)
-
-
-def shape_of(gradient: Gradient, slices: int) -> tuple[int, ...]:
-    """A whole tensor is sliced along a dimension of 1 that is put in front."""
-    if gradient.cut is None:
-        return (slices, *gradient.shape)
-    return (*gradient.shape[: gradient.cut.dim], slices, *gradient.shape[gradient.cut.dim + 1 :])
-
-
-def numel(bucket: Sequence[Gradient], runs: Iterable[SliceRun]) -> int:
-    return sum(math.prod(shape_of(bucket[run.tensor], run.length)) for run in runs)

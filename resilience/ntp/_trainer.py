@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Self, TypeVar
+from typing import Self, TypeVar, TypeVarTuple
 
 import anyio
 import msgspec
@@ -13,7 +13,7 @@ from torch import nn
 
 from transport import Closed, PeerLost
 from transport._link import LEASE, Settings, check_seconds, registry
-from transport._runtime import IoThread, fault_point, within
+from transport._runtime import IoThread, fault_point
 
 from .._collectives import CollectiveError
 from .._errors import GroupChanged
@@ -24,7 +24,6 @@ from . import _arguments, _batches, _units
 from ._epochs import Epoch
 from ._goodput import GoodputMeter
 from ._gradients import GradientSync
-from ._groups import ProcessGroups
 from ._joining import TrainingMembership
 from ._pace import Pace
 from ._phase import StepPhase
@@ -35,6 +34,7 @@ from ._step import Step
 from ._units import Seat, Splits
 
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 log = logging.getLogger("resilience")
 _VOTES = 1 << 20  # so that their sum is exact
 _ATTEMPTS = 8  # with the very same ranks, before their trouble counts as lasting
@@ -108,18 +108,13 @@ class Trainer:
         """Returns once this rank has a seat and the job's state. For a spare, that is when it is needed."""
         if self._core:
             raise RuntimeError("this trainer has been entered already; make a new one to join again")
-        self._io, settings = IoThread.acquire(), self._settings
+        settings, me = self._settings, msgspec.structs.replace(self._me, id=new_id())
+        membership = TrainingMembership(self._url, settings.token, settings.lease, me, self._address)
+        self._core = Regrouping(membership, settings, self._degrees, self._cuts, self._start, self._timeout)
+        self._io = IoThread.acquire()
         try:
-            me = msgspec.structs.replace(self._me, id=new_id())
-            membership = TrainingMembership(self._url, settings.token, settings.lease, me, self._address)
-            core = Regrouping(membership, settings, self._degrees, self._cuts, self._start, self._timeout)
-            self._core = core
-            self._call(
-                lambda: within(
-                    self._timeout, membership.join, lambda: f"cannot join the job: {membership.outage}"
-                )
-            )
-            self._regroup(core, "startup")
+            self._call(self._core.join)
+            self._regroup(self._core, "startup")
         except BaseException as error:
             self.__exit__(None, error, None)
             raise
@@ -127,26 +122,23 @@ class Trainer:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         io, core = self._io, self._core
-        if io and io.inherited:
+        if io is None or core is None or io.inherited:
             return
 
-        async def hand_over(core: Regrouping) -> None:
+        async def hand_over() -> None:
             with anyio.move_on_after(self._linger):
-                if not core.membership.error:
-                    await core.hand_over()
+                await core.hand_over()
 
         try:
-            if io and core and error is None:
-                self._call(lambda: hand_over(core))
+            if error is None:
+                io.call_blocking(hand_over)
         finally:
             self._io = self._sync = None
-            if io and core:
-                io.call_blocking(lambda: core.leave(error), shield=True)
-                if core.groups:
-                    core.groups.close()
-            if io:
-                io.release()
-            if io and self._power and self._epoch:
+            io.call_blocking(lambda: core.leave(error), shield=True)
+            if core.groups:
+                core.groups.close()
+            io.release()
+            if self._power and self._epoch:
                 self._power(Pace(1.0, 1.0, self.pace.batch))
 
     def step(self, function: Callable[[Step], object]) -> float:
@@ -167,12 +159,8 @@ class Trainer:
                 self._attempt(core, function)
                 break
             except BaseException as error:
-                self._lose_epoch()
-                reason = core.ended or str(error)
-                self._call(functools.partial(_end, core, reason))
-                if not isinstance(error, CollectiveError):
+                if not self._survives(core, error, CollectiveError):
                     raise
-                self._failed(core, error, reason)
                 self.goodput.charge("interrupted")
         self._apply(core)
         self.goodput.useful(self._dealt.share)
@@ -234,17 +222,19 @@ class Trainer:
     @property
     def _position(self) -> tuple[int, int]:
         """This replica's number among those that take part, and how many they are."""
-        present = [replica for replica, degree in enumerate(self.degrees) if degree]
-        return (
-            (present.index(self._replica), len(present)) if present else (self._replica, len(self._degrees))
-        )
+        present = list(self._epoch.seating if self._epoch else range(len(self._degrees)))
+        return present.index(self._replica), len(present)
 
-    def _call(self, work: Callable[[], Awaitable[T]]) -> T:
+    def _call(self, work: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
         assert self._io is not None
-        return self._io.call_blocking(work)
+        return self._io.call_blocking(lambda: work(*args))
 
-    def _lose_epoch(self) -> None:
+    def _end_epoch(self, core: Regrouping, reason: str) -> None:
+        async def end() -> None:
+            core.end(reason)
+
         self._phase, self._sync = self._phase.to(StepPhase.REGROUPING), None
+        self._call(end)
 
     def _attempt(self, core: Regrouping, function: Callable[[Step], object]) -> None:
         assert self._sync is not None
@@ -282,11 +272,15 @@ class Trainer:
             core.pending, self.steps, self._failures = None, self.steps + 1, ([], 0)
             self._phase = self._phase.to(StepPhase.READY if self._sync else StepPhase.REGROUPING)
         except BaseException:
-            state.stamp = self._state = None
-            self._lose_epoch()
+            state.stamp = self._state = self._sync = None
+            self._phase = self._phase.to(StepPhase.REGROUPING)
             raise
 
-    def _failed(self, core: Regrouping, error: Exception, reason: str) -> None:
+    def _survives(self, core: Regrouping, error: BaseException, *expected: type[Exception]) -> bool:
+        """End the epoch that an error has broken, and return whether to go on with another."""
+        self._end_epoch(core, reason := core.ended or str(error))
+        if not isinstance(error, expected):
+            return False
         members = core.epoch.members if core.epoch else []
         self._failures = members, self._failures[1] + 1 if members == self._failures[0] else 1
         log.info("%s has lost its epoch: %s", core.membership.me.label, reason)
@@ -296,11 +290,11 @@ class Trainer:
                 f"{_ATTEMPTS} epochs of the same ranks have failed in a row, the last because {reason}; "
                 "check the network between them, and that all make the same calls"
             ) from error
+        return True
 
     def _regroup(self, core: Regrouping, cause: str) -> bool:
         """Begin a new epoch, or return False if the others have applied the step that is pending here."""
-        self._lose_epoch()
-        self._call(functools.partial(_end, core, "this rank has stopped to regroup"))
+        self._end_epoch(core, "this rank has stopped to regroup")
         if self._state:
             self._state.settle()  # only now, since it waits for the collectives to end
         while (epoch := self._call(core.meet)) is not Chore.APPLY:
@@ -313,11 +307,8 @@ class Trainer:
                 self._begin(core, epoch)
                 return True
             except BaseException as error:
-                reason = core.ended or str(error)
-                self._call(functools.partial(_end, core, reason))
-                if not isinstance(error, CollectiveError | GroupChanged | PeerLost):
+                if not self._survives(core, error, CollectiveError, GroupChanged, PeerLost):
                     raise
-                self._failed(core, error, reason)
             finally:
                 self.goodput.charge(cause if cause == "startup" else "recovery")
         self.goodput.charge(cause)
@@ -327,16 +318,8 @@ class Trainer:
         fault_point("epoch.beginning")
         members, me = epoch.seating[self._replica], core.membership.me
         seat = Seat(max(self._degrees), len(members), members.index(me.id))
-        present = {replica: len(members) for replica, members in epoch.seating.items()}
-        index, device = list(present).index(self._replica), self._settings.device
-
-        async def form() -> ProcessGroups:
-            core.groups = ProcessGroups(
-                core.store, list(present.values()), index, seat.rank, device, core.host, self._timeout
-            )
-            return core.groups
-
-        groups = self._call(form)
+        present, index = epoch.degrees, list(epoch.seating).index(self._replica)
+        groups = self._call(core.form, epoch, index, seat.rank)
         for old in core.recovery.states:
             old.model.zero_grad()
         state = next((s for s in core.recovery.states if (s.stamp, s.seat) == (epoch.stamp, seat)), None)
@@ -346,13 +329,12 @@ class Trainer:
                 self._build, Place(self._replica, seat, self._cuts, groups.model, initial=initial)
             )
             state.settle()
-            self._call(functools.partial(core.fill, state, epoch))
+            self._call(core.fill, state, epoch)
         state.place._group = groups.model
         groups.connect()
-        rank = sum(list(present.values())[:index]) + seat.rank
         for callback in self._listeners:
-            callback(rank=rank, world_size=len(epoch.members))
-        self._call(functools.partial(core.ready, state, epoch))
+            callback(rank=epoch.members.index(me.id), world_size=len(epoch.members))
+        self._call(core.ready, state, epoch)
 
         self._state, self._epoch = state, epoch
         self.steps, self._dealt = epoch.stamp.version, self._deal(present)
@@ -363,7 +345,3 @@ class Trainer:
         if self._power:
             self._power(self.pace)
         self._phase = self._phase.to(StepPhase.READY)
-
-
-async def _end(core: Regrouping, reason: str) -> None:
-    core.end(reason)

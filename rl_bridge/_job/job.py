@@ -129,7 +129,7 @@ class _Watching(Observer, Core):
                     f"{group!r} is both a training replica and a generator group; rename the group"
                 )
             while any(member.id in self._known for member in chosen):  # the store may restart meanwhile
-                await self.try_to_bar([member.id for member in chosen], reason)
+                await self.try_to_expel([member.id for member in chosen], reason, bar=True)
                 await self._certain()
             return chosen
 

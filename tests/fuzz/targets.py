@@ -32,7 +32,7 @@ from .inputs import EDGES, anything, packed, spoil, value
 
 RECORDS = [
     getattr(records, name)
-    for name in ("MemberRecord", "View", "Tip", "Holders", "Progress", "ProgressStep", "Summary")
+    for name in ("MemberRecord", "View", "Head", "Holders", "Progress", "ProgressStep", "Summary")
 ]
 described = functools.cache(msgspec.inspect.type_info)
 

@@ -1,6 +1,6 @@
 """The embedded coordinator's state, without I/O."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from .base import QUIET, Record, StoreChanges, Txn
 
@@ -9,7 +9,6 @@ from .base import QUIET, Record, StoreChanges, Txn
 class _Lease:
     seconds: float
     ends: float
-    keys: set[str] = field(default_factory=set)
 
 
 class Table:
@@ -48,17 +47,14 @@ class Table:
         self.revision += bool(writes)
         for key, put in writes.items():
             old = self._records.pop(key, None)
-            if old and old.lease in self._leases:
-                self._leases[old.lease].keys.discard(key)
             if put:
-                self._records[key] = Record(
-                    put.value, old.created if old else self.revision, self.revision, put.lease
-                )
-                if put.lease:
-                    self._leases[put.lease].keys.add(key)
+                created = old.created if old else self.revision
+                self._records[key] = Record(put.value, created, self.revision, put.lease)
         return StoreChanges(self.revision, {key: self._records.get(key) for key in writes})
 
     def expire(self, now: float) -> StoreChanges | None:
-        ended = [lease_id for lease_id, lease in self._leases.items() if lease.ends <= now]
-        keys = sorted(key for lease_id in ended for key in self._leases.pop(lease_id).keys)
+        ended = {lease_id for lease_id, lease in self._leases.items() if lease.ends <= now}
+        for lease_id in ended:
+            del self._leases[lease_id]
+        keys = sorted(key for key, record in self._records.items() if record.lease in ended) if ended else []
         return self.commit(Txn(dict.fromkeys(keys))) if keys else None
