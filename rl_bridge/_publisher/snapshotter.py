@@ -22,7 +22,7 @@ from resilience._transfer import (
 )
 from transport._runtime import CPU, Copies, Ready
 
-from .._weights import Rename, Trained, Weights, Which, chooser, renamer, trained
+from .._weights import Rename, Trained, Weights, Which, chooser, renamer
 from .transforms import Computation, Recipe, make_recipe
 
 _TRAINING = 8  # Adam in mixed precision comes to hold 16 bytes for each weight of 2
@@ -82,7 +82,7 @@ class Snapshotter:
         if seen and self._recall and (copied := self._recall.again(seen)):
             layout, computation = copied.layout, None
         else:
-            layout, copied, computation = self._describe(trained(weights, self._rename, merge=self._merge))
+            layout, copied, computation = self._describe(Trained(weights, self._rename, merge=self._merge))
             plain = not (computation or layout.notes.adapter)  # a scaling is in no tensor
             self._recall = Recall(seen, copied) if seen and plain else None
         if computation and not self._snapshot:

@@ -1,18 +1,17 @@
 """Turns whatever the user calls weights into shards by checkpoint name."""
 
 from .adapter_meaning import check_adapter, has_peft_model
-from .conversions import Conversion, of_experts, of_model
-from .destinations import fp8_destinations
-from .fp8 import Which, chooser
+from .conversions import of_experts, of_model
+from .fp8 import Which, chooser, fp8_destinations
 from .fsdp import any_gathered
 from .lora import Factor, Lora
 from .rename import Rename, Renamer, renamer
-from .resolving import Weights, repeatable, resolve, shards_of
-from .trainer import Float32Shards, Trained, trained
+from .resolving import Weights, repeatable, resolve
+from .shards import shards_of
+from .trainer import Float32Shards, Trained
 from .views import Slice, Views
 
 __all__ = [
-    "Conversion",
     "Factor",
     "Float32Shards",
     "Lora",
@@ -35,5 +34,4 @@ __all__ = [
     "repeatable",
     "resolve",
     "shards_of",
-    "trained",
 ]

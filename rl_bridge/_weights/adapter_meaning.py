@@ -5,50 +5,45 @@ import functools
 import math
 import random
 import re
-import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
 
 from resilience import Box, LayoutError
 from resilience._layout import Notes, Probe, Shard, ShardLayout
 from transport._runtime import DTYPE_NAMES, DTYPES, bits
 
 from . import peft
-from .conversions import Named
-from .names import Walk, of_module
-from .owners import live_models, memory
+from .names import Named, Source, of_module
+from .owners import memory, owners_of
 from .rename import Renamer
-from .resolving import Weights, parts, prefixed, shards_of
+from .resolving import Weights, sources
+from .shards import shards_of
 
 _ELEMENTS, _FEWEST, _MOST = 1 << 14, 4, 32  # of the base that are compared: in all, and of each tensor
 _FACTOR = re.compile(r"\.lora_(embedding_)?[AB](\.[^.]+)?(\.weight)?$")  # with or without the adapter's name
-_MODELS = ("peft.peft_model", "PeftModel"), ("transformers.modeling_utils", "PreTrainedModel")
-_KEPT = 8
-_owners: "dict[frozenset[object], list[weakref.ref[nn.Module]]]" = {}  # by the memory of a mapping's factors
 
 
-def adapter_notes(given: Iterable[Walk | Named], rename: Renamer | None) -> Notes:
+def adapter_notes(given: Iterable[Source], rename: Renamer | None) -> Notes:
     settings, base = _described(given, rename)
     return Notes(adapter=tuple(settings.items()), base=_probes(base))
 
 
 def has_peft_model(weights: Weights) -> bool:
-    return any(isinstance(part, Walk) and part.peft for part in parts(weights))
+    return any(source.peft for source in sources(weights))
 
 
 def check_adapter(
     weights: Weights, rename: Renamer | None, wanted: ShardLayout, manifest: ShardLayout
 ) -> None:
     """Raise if the published adapter would compute something else in this PEFT model."""
-    settings, base = _described(given := parts(weights), rename)
+    settings, base = _described(given := sources(weights), rename)
     if not settings:
         return
     unknown = (settings.keys() & manifest.entries.keys()) - dict(manifest.notes.adapter).keys()
-    if unknown and any(isinstance(part, Walk) and part.peft for part in given):
+    if unknown and any(source.peft for source in given):
         raise LayoutError(
             f"the adapter's {min(unknown)!r} is published without its scaling and its base, so it may mean "
             'something else here: publish the PEFT model with lora="adapter", or take the tensors unchecked '
@@ -79,60 +74,42 @@ def check_adapter(
             )
 
 
-def _described(
-    given: Iterable[Walk | Named], rename: Renamer | None
-) -> tuple[dict[str, str], dict[str, Any]]:
+def _described(given: Iterable[Source], rename: Renamer | None) -> tuple[dict[str, str], dict[str, Any]]:
     """Each layer's settings by the names of its factors, and the base's frozen parameters, all as published."""
     settings, base = dict[str, Any](), dict[str, Any]()
-    for part in given:
-        for own, frozen in _of_model(part) if isinstance(part, Walk) else _of_mapping(part):
+    for source in given:
+        for own, frozen in _of_mapping(source.tensors) if source.root is None else _of_model(source):
             for found, into in (own, settings), (frozen, base):
                 into.update((final, v) for name, v in found if (final := rename(name) if rename else name))
     return settings, base
 
 
-def _of_model(walk: Walk) -> Iterator[tuple[Named, Named]]:
-    if walk.peft:
-        known = {id(tensor): setting for tensor, setting in _settings(walk)}
-        own = [(name, known[id(t)]) for name, t in peft.adapter(walk)[0] if id(t) in known]
-        yield prefixed(walk.prefix, own), prefixed(walk.prefix, list(_frozen(walk)))
+def _of_model(source: Source) -> Iterator[tuple[Named, Named]]:
+    if source.peft:
+        known = {id(tensor): setting for tensor, setting in _settings(source)}
+        own = [(name, known[id(t)]) for name, t in peft.adapter(source)[0] if id(t) in known]
+        yield source.prefixed(own), source.prefixed(list(_frozen(source)))
 
 
 def _of_mapping(named: Named) -> Iterator[tuple[Named, Named]]:
     """Factors that are a live model's own memory mean what that model makes of them."""
     factors = {memory(value): name for name, value in named if "lora_" in name and memory(value)}
-    for model in _owners_of(frozenset(factors)) if factors else ():
-        walk, travelling = of_module(model), {memory(value) for _, value in named}
-        own = [(factors[memory(t)], setting) for t, setting in _settings(walk) if memory(t) in factors]
-        frozen = []
-        with contextlib.suppress(
-            LayoutError
-        ):  # it has several active adapters, or one is merged into its base
-            frozen = [(name, t) for name, t in _frozen(walk) if memory(t) not in travelling]
-        prefix, saved, _ = own[0][0].partition(peft.SAVED) if own else ("", "", "")
-        yield own, prefixed(prefix if saved else "", frozen)
+    for model in owners_of(frozenset(factors)) if factors else ():
+        source, travelling = of_module(model), {memory(value) for _, value in named}
+        own = [(factors[memory(t)], setting) for t, setting in _settings(source) if memory(t) in factors]
+        if own and peft.SAVED in own[0][0]:
+            source.prefix = own[0][0].partition(peft.SAVED)[0]
+        try:
+            frozen = [(name, t) for name, t in _frozen(source) if memory(t) not in travelling]
+        except LayoutError:  # it has several active adapters, or one is merged into its base
+            frozen = []
+        yield own, source.prefixed(frozen)
 
 
-def _owners_of(factors: frozenset[object]) -> list[nn.Module]:
-    """The outermost models that have some of this memory."""
-    owners = [model for reference in _owners.get(factors, ()) if (model := reference()) is not None]
-    if factors in _owners and len(owners) == len(_owners[factors]):
-        return owners
-    owners, inner = [], set[nn.Module]()
-    for model in sorted(live_models(*_MODELS), key=lambda model: -len(list(model.modules()))):
-        if model not in inner and any(memory(tensor) in factors for tensor in model.parameters()):
-            owners.append(model)
-            inner.update(model.modules())
-    if len(_owners) >= _KEPT:
-        _owners.clear()
-    _owners[factors] = [weakref.ref(model) for model in owners]
-    return owners
-
-
-def _settings(walk: Walk) -> Iterator[tuple[Any, str]]:
+def _settings(source: Source) -> Iterator[tuple[Any, str]]:
     """Each factor of each adapter, and how its layer applies it."""
-    layers = dict(peft.lora_layers(walk))
-    for name, tensor in walk.tensors:
+    layers = dict(peft.lora_layers(source))
+    for name, tensor in source.tensors:
         if (factor := _FACTOR.search(name)) and (layer := layers.get(name[: factor.start() + 1])) is not None:
             adapter = factor[2][1:]
             variant = layer.lora_variant.get(adapter)
@@ -142,10 +119,10 @@ def _settings(walk: Walk) -> Iterator[tuple[Any, str]]:
             )
 
 
-def _frozen(walk: Walk) -> Iterator[tuple[str, Any]]:
-    through, buffers = peft.passages(walk), set(walk.buffers)
-    adapter = {id(tensor) for _, tensor in peft.adapter(walk)[0]}
-    for name, tensor in walk.tensors:
+def _frozen(source: Source) -> Iterator[tuple[str, Any]]:
+    through, buffers = peft.passages(source), set(source.buffers)
+    adapter = {id(tensor) for _, tensor in peft.adapter(source)[0]}
+    for name, tensor in source.tensors:
         bare = peft.base_name(name, through)
         if bare and id(tensor) not in adapter and name not in buffers and not name.startswith("v_head."):
             yield peft.SAVED + bare, tensor

@@ -7,7 +7,7 @@ import logging
 import re
 import sys
 import weakref
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -17,11 +17,11 @@ from torch import nn
 from resilience import LayoutError
 from resilience._layout import Shard
 
-from .names import Walk, is_a, of_module
+from .names import Named, Source, is_a, of_module
+from .shards import shards_of
 from .tracing import trace
 from .views import Views
 
-Named: TypeAlias = list[tuple[str, Any]]
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
 UNCONVERTED = ".unconverted"  # ends the name of a tensor whose form in a checkpoint is no view of it
 _COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
@@ -42,23 +42,18 @@ class Conversion:
     def names(self, name: str) -> Sequence[str]:
         return list(self.views[name].shapes) if name in self.views else [self.renamed.get(name, name)]
 
-    def apply(
-        self,
-        named: Named,
-        shards_of: Callable[[Named], dict[str, list[Shard]]],
-        all_names: Container[str] = (),
-    ) -> Named:
+    def apply(self, named: Named, *, reshard: bool = False, all_names: Container[str] = ()) -> Named:
         """A tensor in `all_names` gives every name that it becomes, even those of which this rank has nothing."""
         if not (self.renamed or self.views):
             return named
-        sources = shards_of([pair for pair in named if pair[0] in self.views])
+        held = shards_of([pair for pair in named if pair[0] in self.views], reshard=reshard)
         found: Named = []
         joined: dict[str, list[Shard]] = {}
         for name, value in named:
             if name not in self.views:
                 found.append((self.renamed.get(name, name), value))
                 continue
-            for new, shards in self.views[name].of(sources[name], all_names=name in all_names).items():
+            for new, shards in self.views[name].of(held[name], all_names=name in all_names).items():
                 if joined.setdefault(new, shards) is shards:
                     found.append((new, shards))
                 else:
@@ -109,19 +104,19 @@ _known: "weakref.WeakKeyDictionary[nn.Module, tuple[Shapes, Conversion]]" = weak
 
 
 def of_model(model: nn.Module) -> Conversion:
-    return of_walk(of_module(model))
+    return of_source(of_module(model))
 
 
-def of_walk(walk: Walk) -> Conversion:
-    if not walk.configured or "transformers.modeling_utils" not in sys.modules:
+def of_source(source: Source) -> Conversion:
+    if not source.configured or "transformers.modeling_utils" not in sys.modules:
         return _NONE
-    before, conversion = _known.get(walk.root, ({}, None))
+    before, conversion = _known.get(source.root, ({}, None))
     if conversion is _NONE:
         return _NONE
-    shapes = {name: full_shape(value) for name, value in walk.tensors}
+    shapes = {name: full_shape(value) for name, value in source.tensors}
     if conversion is None or shapes != before:
-        conversion = _read(walk, shapes)
-        _known[walk.root] = shapes, conversion
+        conversion = _read(source, shapes)
+        _known[source.root] = shapes, conversion
     return conversion
 
 
@@ -129,11 +124,11 @@ def full_shape(value: Any) -> tuple[int, ...]:
     return tuple(getattr(value, "ds_shape", value.shape))
 
 
-def _read(walk: Walk, shapes: Shapes) -> Conversion:
+def _read(source: Source, shapes: Shapes) -> Conversion:
     library = sys.modules["transformers.modeling_utils"]
-    models = [pair for pair in walk.configured if isinstance(pair[1], library.PreTrainedModel)]
+    models = [pair for pair in source.configured if isinstance(pair[1], library.PreTrainedModel)]
     if not models:  # loose layers, as in a pipeline stage
-        configs = (m.config for _, m in walk.configured if not _is_remote(m))
+        configs = (m.config for _, m in source.configured if not _is_remote(m))
         config = next((c for c in configs if isinstance(c, library.PreTrainedConfig)), None)
         return _NONE if config is None else of_experts(config, shapes)
     conversion, covered = Conversion(), list[str]()
@@ -148,7 +143,7 @@ def _read(walk: Walk, shapes: Shapes) -> Conversion:
         kept = {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
         pattern = re.compile("|".join(kept).replace("*", ".*"))
         conversion.float32 |= {prefix + name for name in own if kept and pattern.search(name)}
-        conversion.float32 |= {name for name in walk.buffers if name.startswith(prefix)}
+        conversion.float32 |= {name for name in source.buffers if name.startswith(prefix)}
     return conversion or _NONE
 
 

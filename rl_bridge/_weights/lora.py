@@ -10,8 +10,8 @@ from resilience._layout import Shard, whole, without
 from .conversions import Conversion, full_shape
 from .flat import Flat
 from .fsdp import gathered_parameters
-from .peft import LoraUpdate
-from .resolving import shards_of
+from .peft import LoraUpdate, unmergeable
+from .shards import shards_of
 from .views import Slice, Views
 
 
@@ -64,12 +64,6 @@ def loras(
             yield name, Lora(b, a, update.scale, transposed, update.rounded, expert)
 
 
-def refusal(name: str, fault: str) -> LayoutError:
-    return LayoutError(
-        f'cannot merge the LoRA of {name!r}: {fault}; publish the adapter alone with lora="adapter"'
-    )
-
-
 def _is_split(factor: Any) -> bool:
     if isinstance(factor, Flat) or hasattr(factor, "ds_tensor"):
         return True
@@ -81,19 +75,19 @@ def _checked_shape(
     update: LoraUpdate, weight: Any, b: tuple[int, ...], a: tuple[int, ...]
 ) -> tuple[int, ...]:
     if weight is None:
-        raise refusal(update.weight, "its base layer has no such parameter")
+        raise unmergeable(update.weight, "its base layer has no such parameter")
     matrix = (a[1], b[0]) if update.transposed else (b[0], a[1])
     shape = (update.experts, *matrix) if update.experts else matrix
     if full_shape(weight) != shape:
-        raise refusal(update.weight, f"its base has the shape {full_shape(weight)}, but the update {shape}")
+        raise unmergeable(
+            update.weight, f"its base has the shape {full_shape(weight)}, but the update {shape}"
+        )
     return shape
 
 
 @functools.cache
 def _itself(name: str, shape: tuple[int, ...]) -> Views:
-    return Views(
-        [Slice(name, shape, whole(shape), (0,) * len(shape), tuple((d, 1) for d in range(len(shape))))]
-    )
+    return Views.of_rows([name], shape[:1], shape[1:])
 
 
 @functools.lru_cache(maxsize=4096)
@@ -110,7 +104,7 @@ def _targets(
         *outer, rows, columns = (None,) * (2 - len(piece.axes)) + piece.axes
         in_order = all(not axis or axis == (0, 1) for axis in outer) and len(outer) <= lead
         if len(piece.axes) < 2 or not in_order or any(axis and axis[0] < lead for axis in (rows, columns)):
-            raise refusal(piece.name, "its checkpoint does not keep it as a matrix")
+            raise unmergeable(piece.name, "its checkpoint does not keep it as a matrix")
         for index in range(piece.box.shape[0] if outer else 1):
             groups.setdefault((piece.name, piece.start[0] + index if lead else 0), []).append(piece)
 

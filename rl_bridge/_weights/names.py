@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import nn
 
@@ -13,6 +13,7 @@ from resilience import LayoutError
 from .flat import Flat, of_fsdp1
 from .local import MEGATRON
 
+Named: TypeAlias = list[tuple[str, Any]]
 _FSDP1 = "_fsdp_wrapped_module"
 # Where each wrapper class is defined, and the attribute under which it keeps the model.
 _WRAPPERS = (
@@ -39,15 +40,18 @@ _PEFT = (
 
 
 @dataclass
-class Walk:
-    """What one pass over a module finds."""
+class Source:
+    """The tensors of one module or mapping, under its own names, and what else a pass over a module finds."""
 
-    root: nn.Module
+    root: Any  # the module, or None for a mapping
     prefix: str = ""  # goes before the names once they are a checkpoint's
-    tensors: list[tuple[str, Any]] = field(default_factory=list)
+    tensors: Named = field(default_factory=list)
     buffers: list[str] = field(default_factory=list)  # the names of those among them
-    peft: list[tuple[str, Any]] = field(default_factory=list)  # PEFT's own modules, by prefix
-    configured: list[tuple[str, Any]] = field(default_factory=list)  # modules that have a `config`
+    peft: Named = field(default_factory=list)  # PEFT's own modules, by prefix
+    configured: Named = field(default_factory=list)  # modules that have a `config`
+
+    def prefixed(self, named: Named) -> Named:
+        return [(self.prefix + name, value) for name, value in named] if self.prefix else named
 
 
 def is_a(cls: type, module: str, name: str) -> bool:
@@ -55,19 +59,21 @@ def is_a(cls: type, module: str, name: str) -> bool:
     return issubclass(cls, getattr(sys.modules.get(module), name, ()))
 
 
-def of_module(root: nn.Module, prefix: str = "") -> Walk:
+def of_module(root: nn.Module, prefix: str = "") -> Source:
     """Parameters and persistent buffers, tied ones under each of their names.
 
     `state_dict()` takes several times as long, and its hooks may gather or copy.
     """
-    walk = Walk(root, prefix)
-    _walk(root, "", walk, {})
-    return walk
+    source = Source(root, prefix)
+    _walk(root, "", source, {})
+    return source
 
 
-def _walk(module: nn.Module, prefix: str, walk: Walk, flattened: dict[nn.Module, dict[str, Flat]]) -> None:
+def _walk(
+    module: nn.Module, prefix: str, source: Source, flattened: dict[nn.Module, dict[str, Flat]]
+) -> None:
     """`flattened` has the parameters that the FSDP1 units met so far have taken from their modules."""
-    fields, found = module.__dict__, walk.tensors
+    fields, found = module.__dict__, source.tensors
     parameters = fields["_parameters"]
     if module in flattened:
         parameters = {**parameters, "_flat_param": None, **flattened[module]}
@@ -79,14 +85,14 @@ def _walk(module: nn.Module, prefix: str, walk: Walk, flattened: dict[nn.Module,
         for name, tensor in buffers.items():
             if tensor is not None and name not in module._non_persistent_buffers_set:
                 found.append((prefix + name, tensor))
-                walk.buffers.append(prefix + name)
+                source.buffers.append(prefix + name)
     if "config" in fields:
-        walk.configured.append((prefix, module))
+        source.configured.append((prefix, module))
     if children := fields["_modules"]:
         cls: type = type(module)
         wrapped, is_peft = _role(cls)
         if is_peft:
-            walk.peft.append((prefix, module))
+            source.peft.append((prefix, module))
         elif "v_head" in children:  # TRL's value-head wrapper, and the copies that other trainers keep of it
             wrapped = "pretrained_model"
         elif wrapped is _FSDP1 and fields["_handle"] is not None:
@@ -95,7 +101,7 @@ def _walk(module: nn.Module, prefix: str, walk: Walk, flattened: dict[nn.Module,
                 flattened.setdefault(owner, {})[name] = flat
         for name, child in children.items():
             if child is not None:
-                _walk(child, prefix if name == wrapped else f"{prefix}{name}.", walk, flattened)
+                _walk(child, prefix if name == wrapped else f"{prefix}{name}.", source, flattened)
 
 
 @functools.lru_cache(maxsize=4096)

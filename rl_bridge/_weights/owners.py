@@ -2,15 +2,21 @@
 
 import gc
 import sys
+import weakref
 from typing import Any
 
 import torch
+from torch import nn
+
+_ADAPTED = ("peft.peft_model", "PeftModel"), ("transformers.modeling_utils", "PreTrainedModel")
+_KEPT = 8
+_owners: "dict[frozenset[object], list[weakref.ref[nn.Module]]]" = {}  # by the memory of a mapping's factors
 
 
 def memory(tensor: Any) -> tuple[int, ...]:
     """Equal for a parameter and its entry in a state dict. Empty for what has no memory of its own."""
     local = getattr(tensor, "_local_tensor", tensor)
-    if type(local) not in (torch.Tensor, torch.nn.Parameter) or local.layout is not torch.strided:
+    if type(local) not in (torch.Tensor, nn.Parameter) or local.layout is not torch.strided:
         return ()
     return (local.data_ptr(), *local.shape, *local.stride()) if local.data_ptr() else ()
 
@@ -23,3 +29,19 @@ def live_models(*kinds: tuple[str, str]) -> list[Any]:
         unseen += cls.__subclasses__()
     found = gc.get_referrers(*classes) if classes else []
     return [model for model in found if type(model) in classes and "_modules" in vars(model)]
+
+
+def owners_of(factors: frozenset[object]) -> list[nn.Module]:
+    """The outermost models that have some of this memory."""
+    owners = [model for reference in _owners.get(factors, ()) if (model := reference()) is not None]
+    if factors in _owners and len(owners) == len(_owners[factors]):
+        return owners
+    owners, inner = [], set[nn.Module]()
+    for model in sorted(live_models(*_ADAPTED), key=lambda model: -len(list(model.modules()))):
+        if model not in inner and any(memory(tensor) in factors for tensor in model.parameters()):
+            owners.append(model)
+            inner.update(model.modules())
+    if len(_owners) >= _KEPT:
+        _owners.clear()
+    _owners[factors] = [weakref.ref(model) for model in owners]
+    return owners

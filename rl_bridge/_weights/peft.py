@@ -3,13 +3,14 @@
 peft is never imported here: whoever has such a model has loaded it.
 """
 
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from resilience import LayoutError
 
-from .names import Walk, is_a
+from .names import Named, Source, is_a
 
 SAVED = "base_model.model."  # PEFT saves every name of an adapter under this
 _FACTORS = ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector")
@@ -17,7 +18,7 @@ _REMEDY = 'publish the adapter alone with lora="adapter", or publish a copy that
 
 
 class LoraUpdate(NamedTuple):
-    """`scale * B @ A` for one weight, with the factors by their names in the walk."""
+    """`scale * B @ A` for one weight, with the factors by their names in the PEFT model."""
 
     weight: str
     b: str
@@ -28,27 +29,28 @@ class LoraUpdate(NamedTuple):
     experts: int = 0  # for a stack of matrices, each with its own part of the factors
 
 
-def merged(walk: Walk) -> tuple[Walk, list[LoraUpdate]]:
+def merged(source: Source) -> tuple[Source, list[LoraUpdate]]:
     """The base model, and the updates that make its weights what the model computes with."""
-    through = passages(walk)
+    through = passages(source)
     updates = [
         update._replace(weight=base_name(update.weight, through) or "")
-        for prefix, layer in lora_layers(walk)
+        for prefix, layer in lora_layers(source)
         for update in _updates(prefix, layer)
     ]
-    base = Walk(
-        walk.root,
-        tensors=[(bare, t) for name, t in walk.tensors if (bare := base_name(name, through))],
-        buffers=[bare for name in walk.buffers if (bare := base_name(name, through))],
-        configured=[(bare, m) for at, m in walk.configured if (bare := base_name(at, through)) is not None],
+    base = Source(
+        source.root,
+        source.prefix,
+        tensors=[(bare, t) for name, t in source.tensors if (bare := base_name(name, through))],
+        buffers=[bare for name in source.buffers if (bare := base_name(name, through))],
+        configured=[(bare, m) for at, m in source.configured if (bare := base_name(at, through)) is not None],
     )
     return base, updates
 
 
-def adapter(walk: Walk) -> tuple[list[tuple[str, Any]], list[str]]:
+def adapter(source: Source) -> tuple[Named, list[str]]:
     """The active adapter under the names that PEFT saves it with, and what is trained outside it."""
-    through, layers = passages(walk), dict(lora_layers(walk))
-    wrappers = {prefix: module for prefix, module in walk.peft if prefix + "modules_to_save." in through}
+    through, layers = passages(source), dict(lora_layers(source))
+    wrappers = {prefix: module for prefix, module in source.peft if prefix + "modules_to_save." in through}
     active = sorted({name for layer in layers.values() for name in layer.active_adapters})
     if len(active) != 1:
         raise LayoutError(f"an adapter travels alone, but the active ones are {active}: call set_adapter")
@@ -58,7 +60,7 @@ def adapter(walk: Walk) -> tuple[list[tuple[str, Any]], list[str]]:
                 f"the adapter of {prefix[:-1]!r} is merged into its base: call unmerge_adapter()"
             )
     roots = tuple(prefix + SAVED for prefix, keep in through.items() if keep == "base_model")
-    configs = (vars(module).get("peft_config", {}) for module in walk.root.modules())
+    configs = (vars(module).get("peft_config", {}) for module in source.root.modules())
     bias = next((config[active[0]].bias for config in configs if active[0] in config), "none")
 
     def saved(name: str) -> str | None:
@@ -77,7 +79,7 @@ def adapter(walk: Walk) -> tuple[list[tuple[str, Any]], list[str]]:
         return name if (bias == "all" and parts[-1] == "bias") or (bias == "lora_only" and beside) else None
 
     named, strays = [], []
-    for name, tensor in walk.tensors:
+    for name, tensor in source.tensors:
         if not name.startswith(roots or "") or name.startswith("v_head."):
             continue
         front = "" if roots else SAVED  # transformers' `add_adapter` leaves the model without a wrapper
@@ -88,14 +90,14 @@ def adapter(walk: Walk) -> tuple[list[tuple[str, Any]], list[str]]:
     return named, strays
 
 
-def lora_layers(walk: Walk) -> Iterator[tuple[str, Any]]:
-    return (found for found in walk.peft if is_a(type(found[1]), "peft.tuners.lora.layer", "LoraLayer"))
+def lora_layers(source: Source) -> Iterator[tuple[str, Any]]:
+    return (found for found in source.peft if is_a(type(found[1]), "peft.tuners.lora.layer", "LoraLayer"))
 
 
-def passages(walk: Walk) -> dict[str, str]:
+def passages(source: Source) -> dict[str, str]:
     """For each of PEFT's modules, by its prefix, the one child that stands for it in the base model."""
     through = {}
-    for prefix, module in walk.peft:
+    for prefix, module in source.peft:
         cls, children = type(module), module._modules
         if "base_model" in children and "prompt_encoder" not in children:
             through[prefix] = "base_model"
@@ -129,10 +131,12 @@ def base_name(name: str, through: dict[str, str]) -> str | None:
     return ".".join(kept)
 
 
-def _updates(prefix: str, layer: Any) -> Iterator[LoraUpdate]:
-    def refuse(why: str, remedy: str = _REMEDY) -> LayoutError:
-        return LayoutError(f"cannot merge the LoRA of {prefix[:-1]!r}: {why}; {remedy}")
+def unmergeable(name: str, why: str, remedy: str = _REMEDY) -> LayoutError:
+    return LayoutError(f"cannot merge the LoRA of {name!r}: {why}; {remedy}")
 
+
+def _updates(prefix: str, layer: Any) -> Iterator[LoraUpdate]:
+    refuse = functools.partial(unmergeable, prefix[:-1])
     if layer.merged and layer.disable_adapters:
         raise refuse("it is both merged and disabled", "call unmerge_adapter()")
     if layer.merged or layer.disable_adapters:

@@ -15,8 +15,8 @@ import torch
 from resilience import LayoutError
 
 from . import conversions
-from .conversions import Conversion, Named, full_shape
-from .names import of_module
+from .conversions import Conversion, full_shape
+from .names import Named, Source, of_module
 from .owners import live_models, memory
 
 _MODELS = (
@@ -46,14 +46,14 @@ def _search(signature: tuple[object, ...]) -> _Search:
     return _Search()
 
 
-def split(named: Named) -> Iterator[tuple[str, Named, Conversion]]:
+def split(named: Named) -> Iterator[tuple[Source, Conversion]]:
     """The tensors of each model with their prefix taken off, and then all the others."""
     matches = _matches(named) if "transformers.modeling_utils" in sys.modules else ()
     for match in matches:
         own = [(name.removeprefix(match.prefix), value) for name, value in named if name in match.names]
-        yield match.prefix, own, match.conversion
+        yield Source(None, match.prefix, own), match.conversion
         named = [pair for pair in named if pair[0] not in match.names]
-    yield "", named, Conversion()
+    yield Source(None, "", named), Conversion()
 
 
 def _matches(named: Named) -> tuple[_Match, ...]:
@@ -71,19 +71,24 @@ def _matches(named: Named) -> tuple[_Match, ...]:
     if search.models is None or len(alive) < len(search.models) or moved:
         found = _found(live_models(*_MODELS), tensors)
     search.models, search.memory = [weakref.ref(model) for model, _ in found], places
-    if not found:  # The names must not change because the model has been freed.
-        search.last = tuple(match for match in search.last if _only_in_module(match))
-        return search.last
-    matches = sorted((match for _, match in found), key=lambda m: (-len(m.names), len(m.prefix)))
+    if found:
+        search.last = _best([match for _, match in found])
+    else:  # The names must not change because the model has been freed.
+        search.last = tuple(filter(_only_in_module, search.last))
+    return search.last
+
+
+def _best(matches: list[_Match]) -> tuple[_Match, ...]:
+    """The outermost models whose memory the mapping is. For a copy, one model, if all would save it alike."""
+    matches.sort(key=lambda match: (-len(match.names), len(match.prefix)))
     chosen: list[_Match] = []
     for match in matches:
         if match.aliased and not any(match.names & other.names for other in chosen):
             chosen.append(match)
     if not chosen and _only_in_module(first := matches[0]):
-        saved = [[match.conversion.names(name) for name in tensors] for match in matches]
+        saved = [[match.conversion.names(name) for name in first.names] for match in matches]
         chosen = [first] if saved.count(saved[0]) == len(saved) else []
-    search.last = tuple(chosen)
-    return search.last
+    return tuple(chosen)
 
 
 def _found(models: list[Any], tensors: dict[str, torch.Tensor]) -> list[tuple[Any, _Match]]:
@@ -98,15 +103,15 @@ def _only_in_module(match: _Match) -> bool:
 
 def _match(model: Any, tensors: dict[str, torch.Tensor]) -> _Match | None:
     try:
-        walk = of_module(model)
-        own = {} if walk.peft else dict(walk.tensors)
+        source = of_module(model)
+        own = {} if source.peft else dict(source.tensors)
         by_memory = {place: name for name, tensor in tensors.items() if (place := memory(tensor))}
         pairs = ((name, by_memory.get(memory(tensor), "")) for name, tensor in own.items())
         prefix = next((outer.removesuffix(name) for name, outer in pairs if outer.endswith(name)), None)
         alike = all(name in own and full_shape(own[name]) == full_shape(t) for name, t in tensors.items())
         if prefix is None and not alike:
             return None
-        conversion = conversions.of_walk(walk)
+        conversion = conversions.of_source(source)
     except LayoutError:  # Some other model's fault is no reason to refuse these tensors.
         return None
     if prefix is not None:

@@ -1,25 +1,25 @@
 """What a trainer rank publishes: its shards by their final names, and the LoRA updates to merge into them."""
 
 import math
-from collections.abc import Callable, Collection, Container, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Collection, Container, Iterable
+from typing import Any
 
 import torch
 from msgspec.structs import replace
 from torch import nn
 
 from resilience import LayoutError
-from resilience._layout import Notes, Shard, unchecked_shard
+from resilience._layout import Shard, unchecked_shard
 
-from . import conversions, state_dicts
-from . import peft as _peft
+from . import conversions, peft
 from .adapter_meaning import adapter_notes
-from .conversions import Conversion, Named, full_shape
+from .conversions import Conversion, full_shape
 from .flat import Flat
-from .lora import Lora, loras, refusal
-from .names import Walk, is_a, of_pairs
+from .lora import Lora, loras
+from .names import Named, Source, is_a, of_pairs
 from .rename import Renamer, renamed
-from .resolving import Weights, not_empty, parts, prefixed, shards_of
+from .resolving import Weights, not_empty, sources, with_conversions
+from .shards import shards_of
 
 _PROBED = 256
 
@@ -28,95 +28,67 @@ class Float32Shards(list[Shard]):
     """The shards of a tensor that its model keeps in float32, for an adapter that passes no module."""
 
 
-class Trained(NamedTuple):
-    """A trainer rank's weights, as shards by checkpoint name."""
+class Trained:
+    """A trainer rank's weights, as shards by their final names."""
 
-    shards: dict[str, list[Shard]]
-    loras: dict[str, list[Lora]]
-    mostly_frozen: Callable[[], bool]
-    notes: Notes
-    float32: frozenset[str]  # those that the model keeps so in half precision
-
-
-def trained(weights: Weights, rename: Renamer | None, *, merge: bool) -> Trained:
-    found = _Collector(rename)
-    adapted = False
-    for part in (given := parts(_kept(weights))):
-        if not isinstance(part, Walk):
-            for prefix, named, conversion in state_dicts.split(part):
-                found.add(prefix, named, conversion)
-        elif not part.peft:
-            found.add(part.prefix, part.tensors, conversions.of_walk(part), part.buffers)
-        elif merge:
-            found.add_merged(part)
-        else:
-            found.add_adapter(part)
-            adapted = True
-    if not (merge or adapted):
-        raise LayoutError(
-            'lora="adapter" needs a PEFT model, but these weights have no adapter; leave it out'
-        )
-    final = list(renamed(found.named, rename))
-    shards = not_empty(shards_of(final), weights)
-    found.float32.update(name for name, value in final if type(value) is Float32Shards)
-    for name in found.loras:
-        if (dtype := shards[name][0].tensor.dtype).itemsize < 2 or not dtype.is_floating_point:
-            raise refusal(name, f"its base is quantised, to {dtype}")
-    notes = adapter_notes((part for part in given if not (merge and isinstance(part, Walk))), rename)
-    notes = replace(notes, buffers=tuple(sorted(found.buffers)))
-    return Trained(shards, found.loras, found.mostly_frozen, notes, frozenset(found.float32))
-
-
-class _Collector:
-    """Gathers the tensors of several modules and mappings under checkpoint names."""
-
-    def __init__(self, rename: Renamer | None) -> None:
-        self.named: Named = []  # before renaming, unlike the next three
+    def __init__(self, weights: Weights, rename: Renamer | None, *, merge: bool) -> None:
         self.loras: dict[str, list[Lora]] = {}
-        self.buffers: set[str] = set()
-        self.float32: set[str] = set()
+        self.float32: set[str] = set()  # those that the model keeps so in half precision
+        self._buffers: set[str] = set()
         self._rename = rename or (lambda name: name)
         self._given: Named = []  # as the models have them
         self._merged_into: set[int] = set()
 
-    def add(
-        self,
-        prefix: str,
-        named: Named,
-        conversion: Conversion,
-        buffers: Iterable[str] = (),
-        all_names: Container[str] = (),
-    ) -> None:
-        self.named += prefixed(prefix, conversion.apply(named, shards_of, all_names))
-        self._given += named
-        for final, names in (self.buffers, buffers), (self.float32, conversion.float32):
-            final.update(
-                filter(None, (self._rename(prefix + new) for n in names for new in conversion.names(n)))
+        given, named = sources(_kept(weights)), []
+        if not (merge or any(source.peft for source in given)):
+            raise LayoutError(
+                'lora="adapter" needs a PEFT model, but these weights have no adapter; leave it out'
             )
+        for source in given:
+            if source.peft:
+                named += self._merged(source) if merge else self._adapter(source)
+                continue
+            for part, conversion in with_conversions(source):
+                named += self._converted(part, conversion)
+        named = renamed(named, rename)
+        self.shards = not_empty(shards_of(named), weights)
+        self.float32.update(name for name, value in named if type(value) is Float32Shards)
+        for name in self.loras:
+            if (dtype := self.shards[name][0].tensor.dtype).itemsize < 2 or not dtype.is_floating_point:
+                raise peft.unmergeable(name, f"its base is quantised, to {dtype}")
+        notes = adapter_notes((source for source in given if not (merge and source.peft)), rename)
+        self.notes = replace(notes, buffers=tuple(sorted(self._buffers)))
 
-    def add_merged(self, walk: Walk) -> None:
-        base, updates = _peft.merged(walk)
-        conversion, weights = conversions.of_walk(base), dict(base.tensors)
-        for name, lora in loras(updates, weights, dict(walk.tensors), conversion):
-            if weight := self._rename(walk.prefix + name):
+    def _converted(self, source: Source, conversion: Conversion, all_names: Container[str] = ()) -> Named:
+        self._given += source.tensors
+        for final, names in (self._buffers, source.buffers), (self.float32, conversion.float32):
+            saved = (source.prefix + new for name in names for new in conversion.names(name))
+            final.update(filter(None, map(self._rename, saved)))
+        return source.prefixed(conversion.apply(source.tensors, all_names=all_names))
+
+    def _merged(self, source: Source) -> Named:
+        base, updates = peft.merged(source)
+        conversion, weights = conversions.of_source(base), dict(base.tensors)
+        for name, lora in loras(updates, weights, dict(source.tensors), conversion):
+            if weight := self._rename(source.prefix + name):
                 earlier = self.loras.setdefault(weight, [])
                 key = f"of adapter {len(earlier)} on {weight}"
                 earlier.append(
                     lora._replace(b=lora.b._replace(key=f"B {key}"), a=lora.a._replace(key=f"A {key}"))
                 )
-        # A rank may have factors that others need, for a weight of which it has nothing.
         targets = {update.weight for update in updates}
-        self.add(walk.prefix, base.tensors, conversion, base.buffers, targets)
         self._merged_into.update(id(weights[name]) for name in targets)
+        # A rank may have factors that others need, for a weight of which it has nothing.
+        return self._converted(base, conversion, all_names=targets)
 
-    def add_adapter(self, walk: Walk) -> None:
-        own, strays = _peft.adapter(walk)
-        self.named += prefixed(walk.prefix, own)
-        if stray := next((name for name in strays if self._rename(walk.prefix + name)), None):
+    def _adapter(self, source: Source) -> Named:
+        own, strays = peft.adapter(source)
+        if stray := next((name for name in strays if self._rename(source.prefix + name)), None):
             raise LayoutError(
                 f'{stray!r} is trained but is no part of the adapter, so lora="adapter" would leave '
                 "generators with its old values: add it to modules_to_save, or leave it out with rename="
             )
+        return source.prefixed(own)
 
     def mostly_frozen(self) -> bool:
         """Not so for a model that is all frozen: that is a copy, such as a moving average, updated in another way."""

@@ -35,6 +35,20 @@ class Views:
         self.shapes = {piece.name: piece.shape for piece in self.slices}
         self._known: dict[object, list[_View]] = {}
 
+    @classmethod
+    def of_rows(
+        cls, names: Sequence[str], sizes: Sequence[int], rest: Sequence[int], groups: int = 1
+    ) -> "Views":
+        """For a source that has, group after group, so many rows of each name. `rest` is the shape of a row."""
+        slices, top, zeros = [], 0, (0,) * len(rest)
+        axes = tuple((dim, 1) for dim in range(1 + len(rest)))
+        for group in range(groups):
+            for name, size in zip(names, sizes, strict=True):
+                box = Box((group * size, *zeros), (size, *rest))
+                slices.append(Slice(name, (groups * size, *rest), box, (top, *zeros), axes))
+                top += size
+        return cls(slices)
+
     def of(self, shards: Sequence[Shard], *, all_names: bool = False) -> dict[str, list[Shard]]:
         """With `all_names`, a tensor of which these shards hold nothing gets an empty shard."""
         found: dict[str, list[Shard]] = {}

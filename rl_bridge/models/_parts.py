@@ -128,7 +128,7 @@ def unpack_experts(weights: Weights, config: "PreTrainedConfig") -> dict[str, li
     check_config(config)
     shards = resolve(weights)
     conversion = of_experts(config, {name: parts[0].global_shape for name, parts in shards.items()})
-    return shards_of(conversion.apply(list(shards.items()), shards_of)) if conversion.views else shards
+    return shards_of(conversion.apply(list(shards.items()))) if conversion.views else shards
 
 
 def _check_names(names: Sequence[str]) -> None:
