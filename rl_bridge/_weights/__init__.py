@@ -1,7 +1,7 @@
 """Turns whatever the user calls weights into shards by checkpoint name."""
 
 from .adapter_meaning import check_adapter, has_peft_model
-from .conversions import of_experts, of_model
+from .conversions import Conversion, of_experts, of_model
 from .fp8 import Which, chooser, fp8_destinations
 from .fsdp import any_gathered
 from .lora import Factor, Lora
@@ -12,6 +12,7 @@ from .trainer import Float32Shards, Trained
 from .views import Slice, Views
 
 __all__ = [
+    "Conversion",
     "Factor",
     "Float32Shards",
     "Lora",

@@ -5,7 +5,7 @@ from torch import nn
 
 from resilience import LayoutError
 
-_PLAIN = (torch.Tensor, nn.Parameter)
+PLAIN = (torch.Tensor, nn.Parameter)
 _STRIDED = torch.strided
 MEGATRON = "pass rl_bridge.megatron.shards(model, hf_config)"
 _SPLIT = f"for a Megatron model {MEGATRON}, and otherwise an rl_bridge.Shard(tensor, global_shape, offset)"
@@ -34,7 +34,7 @@ def check_marks(name: str, attributes: dict[str, object]) -> None:
 
 def plain(name: str, tensor: torch.Tensor) -> torch.Tensor:
     """`tensor`, or an alias of it without its subclass."""
-    if type(tensor) not in _PLAIN:
+    if type(tensor) not in PLAIN:
         tensor = _without_subclass(name, tensor)
     if tensor.is_meta:
         raise LayoutError(

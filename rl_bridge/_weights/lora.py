@@ -1,7 +1,7 @@
 """LoRA updates in the coordinates of the checkpoint tensors that they are merged into."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from resilience import Box, LayoutError
@@ -10,7 +10,9 @@ from resilience._layout import Shard, whole, without
 from .conversions import Conversion, full_shape
 from .flat import Flat
 from .fsdp import gathered_parameters
+from .names import Source
 from .peft import LoraUpdate, unmergeable
+from .rename import Renamer
 from .shards import shards_of
 from .views import Slice, Views
 
@@ -43,9 +45,10 @@ class _Target(NamedTuple):
 
 
 def loras(
-    updates: Sequence[LoraUpdate], base: dict[str, Any], tensors: dict[str, Any], conversion: Conversion
-) -> Iterator[tuple[str, Lora]]:
-    """By checkpoint name. `base` has the weights and `tensors` the factors. The caller gives the keys."""
+    updates: Sequence[LoraUpdate], base: Source, adapted: Source, conversion: Conversion, rename: Renamer
+) -> dict[str, list[Lora]]:
+    """By the final name of each weight. `base` has the weights, and `adapted` the factors."""
+    weights, tensors, found = dict(base.tensors), dict(adapted.tensors), dict[str, list[Lora]]()
     if lost := next((name for u in updates for name in (u.b, u.a) if name not in tensors), None):
         raise LayoutError(f"the LoRA factor {lost!r} is not a parameter of the model, so it cannot be merged")
     shards = shards_of({name: tensors[name] for u in updates for name in (u.b, u.a)}.items())
@@ -54,14 +57,18 @@ def loras(
         values = [tensors[update.b], tensors[update.a]]
         split = [_is_split(gathered[id(v)].sharded if id(v) in gathered else v) for v in values]
         factors = [shards[update.b], shards[update.a]]
-        shape = _checked_shape(update, base.get(update.weight), *(f[0].global_shape for f in factors))
+        shape = _checked_shape(update, weights.get(update.weight), *(f[0].global_shape for f in factors))
         views = conversion.views.get(update.weight) or _itself(conversion.names(update.weight)[0], shape)
         rank = factors[1][0].global_shape[0] // (shape[0] if len(shape) == 3 else 1)
         targets, *cuts = _targets(views, shape, rank, update.transposed)
         parts = [cut.of(factor, all_names=True) for cut, factor in zip(cuts, factors, strict=True)]
         for number, (name, expert, transposed, zeros) in enumerate(targets):
-            b, a = (Factor("", parts[i][str(number)], split[i], zeros[i]) for i in range(2))
-            yield name, Lora(b, a, update.scale, transposed, update.rounded, expert)
+            if weight := rename(base.prefix + name):
+                earlier = found.setdefault(weight, [])
+                keys = [f"{factor} of adapter {len(earlier)} on {weight}" for factor in "BA"]
+                b, a = (Factor(keys[i], parts[i][str(number)], split[i], zeros[i]) for i in range(2))
+                earlier.append(Lora(b, a, update.scale, transposed, update.rounded, expert))
+    return found
 
 
 def _is_split(factor: Any) -> bool:

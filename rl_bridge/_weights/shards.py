@@ -11,7 +11,7 @@ from resilience._layout import Shard, unchecked_shard
 
 from . import dtensor, flat
 from .fsdp import gathered_parameters, storage
-from .local import check_marks, plain
+from .local import PLAIN, check_marks, plain
 
 
 def shards_of(named: Iterable[tuple[str, Any]], *, reshard: bool = False) -> dict[str, list[Shard]]:
@@ -26,18 +26,20 @@ def shards_of(named: Iterable[tuple[str, Any]], *, reshard: bool = False) -> dic
             )
         if gathered and id(value) in gathered:
             value = gathered[id(value)].sharded
-        if isinstance(value, distributed):
-            shards = dtensor.shards(name, value)
-        elif isinstance(value, torch.Tensor):
+        if type(value) in PLAIN:  # the usual case, for which `isinstance` is slow
             shards = _tensor(name, value, reshard)
         elif isinstance(value, Shard):
             shards = [_checked(name, value)]
+        elif isinstance(value, distributed):
+            shards = dtensor.shards(name, value)
         elif isinstance(value, flat.Flat):
             if reshard:
                 flat.reshard_fsdp1(value.handle)
             shards = flat.shards(name, value)
         elif isinstance(value, (list, tuple)):
             shards = _several(name, value)
+        elif isinstance(value, torch.Tensor):
+            shards = _tensor(name, value, reshard)
         else:
             raise TypeError(
                 f"{name!r} is of type {type(value).__name__}: "

@@ -68,16 +68,9 @@ class Trained:
 
     def _merged(self, source: Source) -> Named:
         base, updates = peft.merged(source)
-        conversion, weights = conversions.of_source(base), dict(base.tensors)
-        for name, lora in loras(updates, weights, dict(source.tensors), conversion):
-            if weight := self._rename(source.prefix + name):
-                earlier = self.loras.setdefault(weight, [])
-                key = f"of adapter {len(earlier)} on {weight}"
-                earlier.append(
-                    lora._replace(b=lora.b._replace(key=f"B {key}"), a=lora.a._replace(key=f"A {key}"))
-                )
-        targets = {update.weight for update in updates}
-        self._merged_into.update(id(weights[name]) for name in targets)
+        conversion, targets = conversions.of_source(base), {update.weight for update in updates}
+        self.loras |= loras(updates, base, source, conversion, self._rename)
+        self._merged_into.update(id(tensor) for name, tensor in base.tensors if name in targets)
         # A rank may have factors that others need, for a weight of which it has nothing.
         return self._converted(base, conversion, all_names=targets)
 

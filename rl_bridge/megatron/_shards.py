@@ -10,7 +10,7 @@ from resilience import Box, LayoutError
 from resilience._layout import Shard
 
 from .. import models
-from .._weights import Float32Shards, Slice, Views
+from .._weights import Float32Shards, Views
 from ._checks import check_config, check_gathered, check_tensors
 from ._names import Table, checkpoint_names, table
 
@@ -141,17 +141,4 @@ def _views(key: str, piece: Any, config: Any, hf_config: Any, names: Table) -> d
             f"Megatron's {key!r} has {rows} rows, which are not those of {', '.join(targets)}: "
             "check hf_config's vocab_size, the model's gated_linear_unit, and names="
         )
-    tops, zeros = itertools.accumulate(sizes * groups, initial=0), (0,) * len(rest)
-    axes = tuple((dim, 1) for dim in range(1 + len(rest)))
-    slices = (
-        Slice(
-            name,
-            (groups * size, *rest),
-            Box((group * size, *zeros), (size, *rest)),
-            (next(tops), *zeros),
-            axes,
-        )
-        for group in range(groups)
-        for name, size in zip(targets, sizes, strict=True)
-    )
-    return Views(slices).of([shard])
+    return Views.of_rows(targets, sizes, rest, groups).of([shard])

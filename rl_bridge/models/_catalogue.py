@@ -3,7 +3,7 @@
 import copy
 import re
 import threading
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +11,9 @@ from torch import nn
 
 from resilience import LayoutError
 
-from .._weights import Slice, of_model
+from .._weights import Conversion, Slice, of_model
 from ._config import check_config
-from ._plans import Cut, Plan, Rules, Section, cut, expert_cut, pipeline_order
+from ._plans import Cut, Plan, Section, cut, expert_cut, pipeline_order, their_styles, users_styles
 
 _EXPERT = re.compile(r"\.experts\.(\d+)\.")
 _KEPT = 16
@@ -27,7 +27,7 @@ class CatalogueItem(NamedTuple):
     layer: int | None  # The layer whose pipeline stage holds it. None for every stage.
     expert: int | None
     stacked: bool  # It has all of a layer's experts, along its first dimension.
-    identity: int | None  # Equal for tied names.
+    tied_to: str | None = None  # The first name of a tensor that has several.
 
 
 class Catalogue(NamedTuple):
@@ -81,8 +81,8 @@ def meta_model(config: Any, **options: Any) -> Any:
 def _read(model: Any, plan: Plan | None) -> Catalogue:
     conversion, items = of_model(model), dict[str, CatalogueItem]()
     sources: dict[str, list[tuple[Slice, CatalogueItem]]] = {}
-    stages = _Stages(model)
-    for name, item in _module_items(model, Rules(model, plan), stages, conversion.views):
+    stages = _stages(model)
+    for name, item in _module_items(model, plan, stages, conversion):
         if name not in conversion.views:
             items[conversion.names(name)[0]] = item
             continue
@@ -92,42 +92,47 @@ def _read(model: Any, plan: Plan | None) -> Catalogue:
     for name, parts in sources.items():
         first, item = parts[0]
         stacked = item.stacked and len(first.shape) == len(item.shape) and first.axes[0] == (0, 1)
-        items[name] = CatalogueItem(first.shape, _saved_cut(parts), item.layer, _expert(name), stacked, None)
+        items[name] = CatalogueItem(first.shape, _saved_cut(parts), item.layer, _expert(name), stacked)
     counts = (
         item.shape[0] if item.stacked else item.expert + 1 if item.expert is not None else 0
         for item in items.values()
     )
     float32 = frozenset(saved for name in conversion.float32 for saved in conversion.names(name))
-    return Catalogue(items, stages.count, max(counts, default=0), float32)
+    return Catalogue(items, max(stages.values(), default=-1) + 1, max(counts, default=0), float32)
 
 
 def _module_items(
-    model: Any, rules: Rules, stages: "_Stages", converted: Container[str]
+    model: Any, plan: Plan | None, stages: dict[str, int], conversion: Conversion
 ) -> Iterator[tuple[str, CatalogueItem]]:
     """The module's own tensors. Their cuts name units only in the text model."""
     configs = {f"{path}.": m.config for path, m in model.named_modules() if hasattr(m, "_tp_plan") and path}
     text = model.config.get_text_config()
     vocabulary = {id(p) for module in _ends(model) if module is not None for p in module.parameters()}
-    for name, tensor in model.state_dict(keep_vars=True).items():
+    tensors, first = model.state_dict(keep_vars=True), dict[int, str]()
+    given, theirs = users_styles(model, tensors, plan), their_styles(model, tensors)
+    for name, tensor in tensors.items():
         shape, owner = tuple(tensor.shape), model.get_submodule(name.rpartition(".")[0])
         config = next((c for path, c in reversed(configs.items()) if name.startswith(path)), text)
-        users = rules.users(name)
+        users = given.get(name)
         stacked = name.split(".")[-2:-1] == ["experts"] and len(shape) > 1
         if stacked and users not in (None, "replicate"):
             raise LayoutError(
                 f'{name!r} holds packed experts, whose only style is "replicate", not {users!r}'
             )
         if stacked:
-            understood = hasattr(owner, "is_transposed") or (name in converted and len(shape) == 3)
+            understood = hasattr(owner, "is_transposed") or (name in conversion.views and len(shape) == 3)
             made = expert_cut(name, shape, owner) if understood and not users else None
-        elif style := users or (("colwise", "vocab") if id(tensor) in vocabulary else rules.theirs(name)):
+        elif style := users or (("colwise", "vocab") if id(tensor) in vocabulary else theirs.get(name)):
             made = cut(name, shape, owner, config, style, strict=bool(users))
         else:
             made = None
         if made and type(config) not in (type(text), type(model.config)):
             made = Cut(made.dim, tuple(section._replace(axis="features") for section in made.sections))
-        yield name, CatalogueItem(shape, made, stages.layer(name), _expert(name), stacked, id(tensor))
-    rules.check_all_used()
+        layer = next((number for path, number in stages.items() if name.startswith(path)), None)
+        tied_to = first.get(id(tensor))
+        if name not in conversion.views:
+            first.setdefault(id(tensor), conversion.names(name)[0])
+        yield name, CatalogueItem(shape, made, layer, _expert(name), stacked, tied_to)
 
 
 def _expert(name: str) -> int | None:
@@ -160,27 +165,19 @@ def _ends(model: Any) -> tuple[nn.Module | None, nn.Module | None]:
     return first if isinstance(first, nn.Embedding) else None, last if isinstance(last, nn.Linear) else None
 
 
-class _Stages:
-    """Puts what runs before the layers with the first of them, and what runs after with the last."""
-
-    def __init__(self, model: Any) -> None:
-        paths = {module: f"{path}." for path, module in model.named_modules()}
-        config, decoder = model.config.get_text_config(), model.get_decoder()
-        lists = [m for root in (decoder, model) for m in root.modules() if isinstance(m, nn.ModuleList)]
-        layers = next((m for m in lists if len(m) == getattr(config, "num_hidden_layers", None)), None)
-        self.count = 0 if layers is None else len(layers)
-        self._layers: str | None = paths.get(layers)
-        ends = dict(zip(_ends(model), (0, self.count - 1), strict=True))
-        children = dict(decoder.named_children())
-        order = [children[name] for name in pipeline_order(config) if name in children]
-        if layers in order:
-            middle = order.index(layers)
-            ends |= dict.fromkeys(order[:middle], 0) | dict.fromkeys(order[middle + 1 :], self.count - 1)
-        self._ends = {paths[module]: layer for module, layer in ends.items() if module is not None}
-
-    def layer(self, name: str) -> int | None:
-        if self._layers is None:
-            return None
-        if name.startswith(self._layers):
-            return int(name.removeprefix(self._layers).partition(".")[0])
-        return next((layer for path, layer in self._ends.items() if name.startswith(path)), None)
+def _stages(model: Any) -> dict[str, int]:
+    """Each layer's number by its prefix. What runs before them goes with the first, and the rest with the last."""
+    config, decoder = model.config.get_text_config(), model.get_decoder()
+    lists = [m for root in (decoder, model) for m in root.modules() if isinstance(m, nn.ModuleList)]
+    layers = next((m for m in lists if len(m) == getattr(config, "num_hidden_layers", None)), None)
+    if not layers:
+        return {}
+    paths, last = {module: f"{path}." for path, module in model.named_modules()}, len(layers) - 1
+    ends = dict(zip(_ends(model), (0, last), strict=True))
+    children = dict(decoder.named_children())
+    order = [children[name] for name in pipeline_order(config) if name in children]
+    if layers in order:
+        middle = order.index(layers)
+        ends |= dict.fromkeys(order[:middle], 0) | dict.fromkeys(order[middle + 1 :], last)
+    numbered = {f"{paths[layers]}{number}.": number for number in range(len(layers))}
+    return numbered | {paths[module]: layer for module, layer in ends.items() if module is not None}

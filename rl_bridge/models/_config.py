@@ -13,15 +13,6 @@ def check_config(config: Any) -> None:
         )
 
 
-def check_plain(config: Any) -> None:
-    """For a model that is run here, whose checkpoint's codes would be taken for weights."""
-    if getattr(config, "quantization_config", None):
-        raise LayoutError(
-            f"a quantised {config.model_type!r} model cannot be run here: "
-            "use its plain weights, and `del config.quantization_config`"
-        )
-
-
 def attention(config: Any) -> tuple[int, int, int]:
     """The number of query heads, the number of KV heads, and the width of each."""
     check_config(config)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 
+@dataclass(eq=False, repr=False)
 class Layout(Mapping[str, Part]):
     """One rank's parts, by checkpoint name. Made by `layout`.
 
@@ -25,14 +27,10 @@ class Layout(Mapping[str, Part]):
     `whole` has the names that no plan splits, and which tensor parallelism therefore copies.
     """
 
-    def __init__(
-        self,
-        parts: Mapping[str, Part],
-        units: Mapping[str, range],
-        tied: Mapping[str, str],
-        whole: frozenset[str],
-    ) -> None:
-        self._parts, self.units, self.tied, self.whole = parts, units, tied, whole
+    _parts: Mapping[str, Part]
+    units: Mapping[str, range]
+    tied: Mapping[str, str]
+    whole: frozenset[str]
 
     def __getitem__(self, name: str) -> Part:
         return self._parts[name]
@@ -106,11 +104,11 @@ def layout(
 
     parts: dict[str, Part] = {}
     tied: dict[str, str] = {}
-    first: dict[tuple[int, Part], str] = {}
-    for name, (shape, cut, layer, expert, stacked, identity) in model.items.items():
+    first: dict[tuple[str, Part], str] = {}
+    for name, (shape, cut, layer, expert, stacked, tied_to) in model.items.items():
         if (layer is None or layer in units["layers"]) and (expert is None or expert in units["experts"]):
             parts[name] = part(shape, cut, stacked or expert is not None, stacked)
-            if identity is not None and (original := first.setdefault((identity, parts[name]), name)) != name:
+            if (original := first.setdefault((tied_to or name, parts[name]), name)) != name:
                 tied[name] = original
     return Layout(parts, units, tied, frozenset(name for name in parts if model.items[name].cut is None))
 

@@ -1,5 +1,6 @@
 """Turns a transformers model into one rank of a tensor-parallel one."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,24 +11,30 @@ from torch.nn import functional
 from resilience import LayoutError
 
 from ._catalogue import meta_model
-from ._config import check_config, check_plain
+from ._config import check_config
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 Total = Callable[[torch.Tensor], torch.Tensor]  # the sum over the ranks
 _ATTENTION = "rl_bridge_uneven"
-DENSE = ("llama", "mistral", "qwen2", "qwen3")
+_DENSE = ("llama", "mistral", "qwen2", "qwen3")
 
 
 def check_decodable(config: "PreTrainedConfig") -> None:
+    remedy = "sync into transformers' own model, or into your engine's tensors with models.layout"
+    check_dense(config, "models.Generator decodes", remedy)
+
+
+def check_dense(config: "PreTrainedConfig", what: str, remedy: str) -> None:
     check_config(config)
-    check_plain(config)
-    if config.model_type not in DENSE:
+    if getattr(config, "quantization_config", None):  # its checkpoint's codes would be taken for weights
         raise LayoutError(
-            f"models.Generator decodes only {', '.join(DENSE)}, not {config.model_type!r}: "
-            "sync into transformers' own model, or into your engine's tensors with models.layout"
+            f"a quantised {config.model_type!r} model cannot be run here: "
+            "use its plain weights, and `del config.quantization_config`"
         )
+    if config.model_type not in _DENSE:
+        raise LayoutError(f"{what} only {', '.join(_DENSE)}, not {config.model_type!r}: {remedy}")
 
 
 class _Embedding(nn.Module):
@@ -61,18 +68,9 @@ class _Summed(nn.Module):
         return total if self.bias is None else total + self.bias
 
 
-class _NoHeads(nn.Module):
+def _without_heads(o_proj: _Summed, hidden_states: torch.Tensor, **_: Any) -> tuple[torch.Tensor, None]:
     """Attention on a rank that has no heads: it only takes part in the sums."""
-
-    o_proj: _Summed
-
-    def __init__(self, attention: nn.Module) -> None:
-        super().__init__()
-        for name, child in attention.named_children():
-            self.add_module(name, child)
-
-    def forward(self, hidden_states: torch.Tensor, **_: Any) -> tuple[torch.Tensor, None]:
-        return self.o_proj(hidden_states[..., :0]), None
+    return o_proj(hidden_states[..., :0]), None
 
 
 def _attend(
@@ -113,5 +111,5 @@ def tensor_parallel(
         attention.o_proj = _Summed(attention.o_proj, total)
         attention.kv_of_head, attention.num_key_value_groups = kv_of_head, 1
         if not heads:
-            layer.self_attn = _NoHeads(attention)
+            attention.forward = functools.partial(_without_heads, attention.o_proj)
     return model

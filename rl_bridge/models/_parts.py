@@ -8,7 +8,7 @@ import torch
 from resilience import Box, LayoutError, split
 from resilience._layout import Shard, check_rank
 
-from .._weights import Weights, of_experts, resolve, shards_of
+from .._weights import Views, Weights, of_experts, resolve, shards_of
 from ._config import attention, check_config
 
 if TYPE_CHECKING:
@@ -97,18 +97,9 @@ def interleaved_qkv(
             f"the tensor for {names[0]!r} has the shape {tuple(tensor.shape)}, but rank {rank} of {world_size} "
             f"holds {len(rows)} of the {groups * stride} interleaved rows: check the config and the degree"
         )
-    tensor, rest = tensor.detach(), tensor.shape[1:]
-    found: dict[str, list[Shard]] = {}
-    top = 0
-    for group in range(groups):
-        for name, size in zip(names, sizes, strict=True):
-            start, stop = max(rows.start, top), min(rows.stop, top + size)
-            if start < stop:
-                offset = (group * size + start - top, *(0 for _ in rest))
-                view = tensor[start - rows.start : stop - rows.start]
-                found.setdefault(name, []).append(Shard(view, (groups * size, *rest), offset))
-            top += size
-    return found
+    rest = tensor.shape[1:]
+    shard = Shard(tensor, (groups * stride, *rest), (rows.start, *(0 for _ in rest)))
+    return Views.of_rows(names, sizes, rest, groups).of([shard])
 
 
 def padded_vocab(tensor: torch.Tensor, vocab_size: int, rank: int, world_size: int) -> Shard:

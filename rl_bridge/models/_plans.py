@@ -1,7 +1,7 @@
 """Which dimension of a module's tensor is split, and in what units, by transformers' plan and the user's."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import nn
@@ -83,41 +83,32 @@ def pipeline_order(config: Any) -> list[str]:
     return list(_PP_PLANS.get(config.model_type) or config.base_model_pp_plan or ())
 
 
-class Rules:
-    """The plans of one model. A key is the end of a module's or a tensor's name, with * for a number."""
-
-    def __init__(self, model: Any, plan: Plan | None) -> None:
-        if plan is not None and not (isinstance(plan, Mapping) and all(isinstance(k, str) for k in plan)):
-            raise LayoutError(f"plan must be a mapping from module name to style, not {plan!r}")
-        self._type, self._unused = model.config.model_type, set(plan or ())
-        self._users = [(key, _pattern(key, r"\d+"), style) for key, style in (plan or {}).items()]
-        theirs = _TP_PLANS.get(self._type) or {
-            key: _THEIRS[style] for key, style in model._tp_plan.items() if style in _THEIRS
-        }
-        self._theirs = [(_pattern(key, r"[^.]+"), style) for key, style in theirs.items()]
-
-    def users(self, name: str) -> Style | None:
-        found = [(key, style) for key, pattern, style in self._users if _matches(pattern, name)]
-        self._unused -= {key for key, _ in found}
-        return found[0][1] if found else None
-
-    def theirs(self, name: str) -> Style | None:
-        return next((style for pattern, style in self._theirs if _matches(pattern, name)), None)
-
-    def check_all_used(self) -> None:
-        if self._unused:
+def users_styles(model: Any, names: Collection[str], plan: Plan | None) -> dict[str, Style]:
+    """By tensor. A key is the end of a module's or a tensor's name, with * for a number, and the first wins."""
+    if plan is not None and not (isinstance(plan, Mapping) and all(isinstance(k, str) for k in plan)):
+        raise LayoutError(f"plan must be a mapping from module name to style, not {plan!r}")
+    styles: dict[str, Style] = {}
+    for key, style in (plan or {}).items():
+        if not (matched := _matching(key, r"\d+", names)):
             raise LayoutError(
-                f"the plan's key {min(self._unused)!r} matches no module or tensor of "
-                f"{self._type!r}: use a name from the model's state_dict(), with * for a number"
+                f"the plan's key {key!r} matches no module or tensor of {model.config.model_type!r}: "
+                "use a name from the model's state_dict(), with * for a number"
             )
+        styles = dict.fromkeys(matched, style) | styles
+    return styles
 
 
-def _pattern(key: str, wildcard: str) -> re.Pattern[str]:
-    return re.compile(r"(^|\.)" + re.escape(key).replace(r"\*", wildcard) + "$")
+def their_styles(model: Any, names: Collection[str]) -> dict[str, Style]:
+    """The same for transformers' plan, whose * is any part of a name."""
+    plan = _TP_PLANS.get(model.config.model_type) or {
+        key: _THEIRS[style] for key, style in model._tp_plan.items() if style in _THEIRS
+    }
+    return {name: plan[key] for key in reversed(list(plan)) for name in _matching(key, r"[^.]+", names)}
 
 
-def _matches(pattern: re.Pattern[str], name: str) -> bool:
-    return bool(pattern.search(name) or pattern.search(name.rpartition(".")[0]))
+def _matching(key: str, wildcard: str, names: Collection[str]) -> list[str]:
+    pattern = re.compile(r"(^|\.)" + re.escape(key).replace(r"\*", wildcard) + r"(\.[^.]+)?$")
+    return list(filter(pattern.search, names))
 
 
 def cut(

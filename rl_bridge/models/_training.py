@@ -9,9 +9,9 @@ from torch import nn
 from resilience import LayoutError
 from resilience.ntp import Place, Split
 
-from ._catalogue import CatalogueItem, catalogue
-from ._config import attention, check_config, check_plain
-from ._modules import DENSE, tensor_parallel
+from ._catalogue import Catalogue, CatalogueItem, catalogue
+from ._config import attention
+from ._modules import check_dense, tensor_parallel
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -32,7 +32,7 @@ def splits(config: "PreTrainedConfig") -> dict[str, Split | None]:
             return Split(dim, units * width, heads, heads // units)
         return Split(dim, units * width, units)
 
-    return {name: split(name, entry) for name, entry in _entries(config).items()}
+    return {name: split(name, entry) for name, entry in _catalogue(config).items.items()}
 
 
 def trainable(
@@ -47,10 +47,9 @@ def trainable(
     `weights` are the full tensors that training starts from. They are needed, and read, only if `place.initial`.
     """
     parameters: dict[str, nn.Parameter] = {}
-    first: dict[int | None, str] = {}
-    for name, entry in _entries(config).items():
-        if (original := first.setdefault(entry.identity, name)) != name:
-            parameters[name] = parameters[original]
+    for name, entry in _catalogue(config).items.items():
+        if entry.tied_to:
+            parameters[name] = parameters[entry.tied_to]
         elif place.initial:
             part = place.take(name, _full(weights, name, entry))
             parameters[name] = nn.Parameter(part.to(place.device, dtype))
@@ -75,15 +74,10 @@ def trainable(
     return model.train()
 
 
-def _entries(config: "PreTrainedConfig") -> dict[str, CatalogueItem]:
-    check_config(config)
-    check_plain(config)
-    if config.model_type not in DENSE:
-        raise LayoutError(
-            f"models.trainable builds only {', '.join(DENSE)}, not {config.model_type!r}: describe your own "
-            "model with resilience.ntp.Split, as docs/ntp.md shows"
-        )
-    return catalogue(config, None).items
+def _catalogue(config: "PreTrainedConfig") -> Catalogue:
+    remedy = "describe your own model with resilience.ntp.Split, as docs/ntp.md shows"
+    check_dense(config, "models.trainable builds", remedy)
+    return catalogue(config)
 
 
 def _full(weights: Mapping[str, torch.Tensor] | None, name: str, entry: CatalogueItem) -> torch.Tensor:

@@ -8,8 +8,7 @@ import msgspec
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ..plan.files import is_json, json_object
-from .writing import INDEX, SINGLE
+from .files import INDEX, SINGLE, is_json, json_object, weight_map
 
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight")
 
@@ -20,23 +19,11 @@ class Checkpoint:
     def __init__(self, source: str) -> None:
         path = _locate(source)
         self._folder = path.parent
-        self._files: dict[str, Any] = {}
-        indexed = is_json(path)
-        listed = json_object(path).get("weight_map") if indexed else None
-        if not indexed:
+        if is_json(path):
+            self._files = _open_listed(path)
+        else:
             file = _open(path)
             self._files = dict.fromkeys(file.keys(), file)
-        elif not isinstance(listed, dict) or not all(isinstance(name, str) for name in listed.values()):
-            raise ValueError(f"{path} is not a checkpoint's index: it has no weight_map from tensor to file")
-        else:
-            files = {name: _open(self._folder / name) for name in sorted(set(listed.values()))}
-            contents = {name: set(file.keys()) for name, file in files.items()}
-            for tensor, name in listed.items():
-                if tensor not in contents[name]:
-                    raise ValueError(
-                        f"{self._folder / name} lacks {tensor!r}, which {path.name} says that it has"
-                    )
-                self._files[tensor] = files[name]
         if not self._files:
             raise ValueError(f"{path} has no tensors")
 
@@ -89,6 +76,16 @@ def _download(name: str) -> Path:
         return Path(snapshot_download(name, allow_patterns=["model*.safetensors", INDEX, "config.json"]))
     except Exception as error:  # the hub's errors share no base
         raise FileNotFoundError(f"{name!r} is neither a path here nor a model on the hub: {error}") from None
+
+
+def _open_listed(index: Path) -> dict[str, Any]:
+    listed = weight_map(index)
+    files = {path: _open(path) for path in sorted(set(listed.values()))}
+    contents = {path: set(file.keys()) for path, file in files.items()}
+    for tensor, path in listed.items():
+        if tensor not in contents[path]:
+            raise ValueError(f"{path} lacks {tensor!r}, which {index.name} says that it has")
+    return {tensor: files[path] for tensor, path in listed.items()}
 
 
 def _open(path: Path) -> Any:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from resilience._layout import Entry
 
-from ..plan.files import PlanError, header, json_object
-from .writing import INDEX, SINGLE, nbytes, replacing
+from .files import INDEX, SINGLE, header, json_object
+from .writing import nbytes, replacing
 
 _CHECKPOINTS = ("model-*-of-*.safetensors", "consolidated*.safetensors*", "pytorch_model*.bin*")
 _OLD = ".old"
@@ -37,13 +37,13 @@ def supersede(folder: Path, entries: Sequence[Entry]) -> list[Path]:
 
 
 def _tensors(path: Path) -> set[str]:
-    with contextlib.suppress(PlanError, OSError):  # no loader gets weights from a damaged file
+    with contextlib.suppress(ValueError, OSError):  # no loader gets weights from a damaged file
         return set(header(path))
     return set()
 
 
 def _listed(index: Path) -> set[str]:
-    with contextlib.suppress(PlanError):
+    with contextlib.suppress(ValueError):
         if isinstance(files := json_object(index).get("weight_map"), dict):
             return set(map(str, files.values()))
     return set()

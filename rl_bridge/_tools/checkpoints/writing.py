@@ -12,9 +12,8 @@ import torch
 from resilience._layout import Entry
 from transport._runtime import DTYPES, typed
 
-from ..plan.files import SAFETENSORS_DTYPES
+from .files import SAFETENSORS_DTYPES
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _CODES = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}
 
 

@@ -93,8 +93,9 @@ def pull(
         from ..._job import default_url, plain
         from ...blocking import Subscriber
         from ..checkpoints.contents import published_entries
+        from ..checkpoints.files import SINGLE
         from ..checkpoints.superseding import supersede
-        from ..checkpoints.writing import SINGLE, new_checkpoint
+        from ..checkpoints.writing import new_checkpoint
 
         folder.mkdir(parents=True, exist_ok=True)
         url = url or default_url()

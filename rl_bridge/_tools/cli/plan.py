@@ -3,7 +3,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from ._errors import fail
+from ._errors import one_line_errors
 
 _KEYS = "Any of replicas, pp, dp, fsdp, tp, ep and per_host, like"
 
@@ -23,15 +23,12 @@ def plan(
 ) -> None:
     """Plan a sync without weights: bytes per rank, the busiest link, memory and time."""
     from ..plan import text
-    from ..plan.files import PlanError
     from ..plan.forecast import Rates, forecast
     from ..plan.model import load
     from ..plan.parallel import Parallel
 
-    try:
+    with one_line_errors():
         rates = Rates(text.rate(trainer_link or link), text.rate(link), text.rate(copy_rate))
         sides = Parallel.parse(trainer), Parallel.parse(generator)
         made = forecast(load(model, dtype), *sides, rates)
-    except PlanError as error:
-        fail(str(error))
     typer.echo(msgspec.json.format(msgspec.json.encode(made)) if as_json else text.describe(made))

@@ -29,20 +29,18 @@ class General(msgspec.Struct, kw_only=True):
     text_config: "General | None" = None
 
 
-def general(config: Mapping[str, Any]) -> General:
-    return msgspec.convert(config, General, strict=False)
-
-
-def known(config: Mapping[str, Any]) -> bool:
+def config_class(config: Mapping[str, Any]) -> Any:
+    """None if transformers is not installed, or does not know the type."""
     if importlib.util.find_spec("transformers") is None:
-        return False
+        return None
     from transformers import CONFIG_MAPPING
 
-    return _model_type(config) in CONFIG_MAPPING
+    name = _BUILT_AS.get(name := str(config.get("model_type")), name)
+    return CONFIG_MAPPING[name] if name in CONFIG_MAPPING else None  # noqa: SIM401 (its `get` knows no name)
 
 
 def catalogue(config: Mapping[str, Any]) -> models.Catalogue:
-    if not known(config):
+    if (cls := config_class(config)) is None:
         found = (
             f"its model_type is {config['model_type']!r}"
             if "model_type" in config
@@ -52,9 +50,6 @@ def catalogue(config: Mapping[str, Any]) -> models.Catalogue:
             f"{found}, and shapes follow from a config only for the types of the installed transformers "
             "(pip install '.[models]' in rl-bridge's clone); give the model's safetensors files, or its folder"
         )
-    from transformers import CONFIG_MAPPING
-
-    cls = CONFIG_MAPPING[_model_type(config)]
     width = cls.attribute_map.get("hidden_size", "hidden_size")
     if isinstance(getattr(cls, width, None), int) and not cls.sub_configs and width not in config:
         raise LayoutError(f"it lacks {width}")  # transformers would quietly build its default model
@@ -68,7 +63,3 @@ def catalogue(config: Mapping[str, Any]) -> models.Catalogue:
     if 3 * experts * (layers := text.get("num_hidden_layers") or 1) > _MAX_TENSORS:
         raise LayoutError(f"{experts} experts in {layers} layers are too many; check both")
     return models.catalogue(made)
-
-
-def _model_type(config: Mapping[str, Any]) -> str:
-    return _BUILT_AS.get(name := str(config.get("model_type")), name)

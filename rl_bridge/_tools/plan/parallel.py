@@ -12,7 +12,6 @@ from resilience import Box, split
 from resilience._layout import Kind, Names, ShardLayout, whole
 
 from ...models import Cut, Section
-from .files import PlanError
 from .model import Model
 
 _MAX_RANKS = 1 << 16
@@ -49,21 +48,21 @@ class Parallel(msgspec.Struct, frozen=True):
         for item in re.sub(r"\s*=\s*", "=", text.lower()).replace(",", " ").split():
             key, _, value = item.replace("per-host", "per_host").partition("=")
             if key not in cls.__struct_fields__:
-                raise PlanError(
+                raise ValueError(
                     f"cannot read {item!r} in the layout {text!r}: write it like fsdp=8,tp=2, with any of "
                     f"{', '.join(cls.__struct_fields__)}. HSDP is replicas with fsdp"
                 )
             if key in degrees or not re.fullmatch(r"[1-9][0-9]{0,8}", value):
-                raise PlanError(f"the layout {text!r} must give {key} once, as a whole number from 1")
+                raise ValueError(f"the layout {text!r} must give {key} once, as a whole number from 1")
             degrees[key] = int(value)
         sharded = degrees.get("fsdp", 1) * degrees.get("tp", 1)
         made = cls(**{"dp": max(1, degrees.get("ep", 1) // sharded), **degrees})
         if made.dp * sharded % made.ep:
-            raise PlanError(
+            raise ValueError(
                 f"in the layout {text!r}, ep must divide dp * fsdp * tp, which is {made.dp * sharded}"
             )
         if made.ranks > _MAX_RANKS:
-            raise PlanError(f"the layout {text!r} has {made.ranks} ranks, and the limit is {_MAX_RANKS}")
+            raise ValueError(f"the layout {text!r} has {made.ranks} ranks, and the limit is {_MAX_RANKS}")
         return made
 
     def __str__(self) -> str:
@@ -118,9 +117,9 @@ class Placement:
         """By rank. Ranks that hold the same share one."""
         p, layers, experts = parallel, int(self._layers.max()) + 1, int(self._experts.max()) + 1
         if p.pp > max(1, layers):
-            raise PlanError(f"pp={p.pp} is more than the model's {max(0, layers)} layers")
+            raise ValueError(f"pp={p.pp} is more than the model's {max(0, layers)} layers")
         if p.ep > 1 and not any(form.expert for form in self._forms):
-            raise PlanError(f"ep={p.ep} needs a model with experts, and this one has none")
+            raise ValueError(f"ep={p.ep} needs a model with experts, and this one has none")
 
         @functools.cache
         def select(stage: int, group: int) -> tuple[Names, np.ndarray]:
@@ -160,7 +159,7 @@ def _within(values: np.ndarray, span: range) -> np.ndarray:
 
 def _described(model: Model, name: str) -> tuple[_Form, int, int] | None:
     """A tensor's form, layer and expert, as `models.layout` has them."""
-    dtype, shape = model.tensors[name]
+    dtype, shape = msgspec.structs.astuple(model.tensors[name])
     item = model.catalogue.items.get(name) if model.catalogue else None
     if item is None or item.shape != shape:
         return None
@@ -172,16 +171,17 @@ def _described(model: Model, name: str) -> tuple[_Form, int, int] | None:
 
 def _guessed(model: Model, name: str) -> tuple[_Form, int, int]:
     """The same from its name alone."""
-    (dtype, shape), layer, expert = model.tensors[name], _LAYER.search(name), _EXPERT.search(name)
+    dtype, shape = msgspec.structs.astuple(model.tensors[name])
+    layer, expert = _LAYER.search(name), _EXPERT.search(name)
     packed = expert is not None and not expert[1] and len(shape) > 1
     dim, axis = next((_CUTS[part] for part in name.split(".")[-2:] if part in _CUTS), (len(shape), None))
-    cut = None
+    cut, heads = None, model.config.num_attention_heads
     if (dim := dim + packed) < len(shape):
         section = Section("features", shape[dim])
-        if axis and model.heads:
-            count = (model.kv_heads if axis == "kv_heads" else None) or model.heads
-            if shape[dim] % count == 0 and model.heads % count == 0:
-                section = Section(axis, count, shape[dim] // count, model.heads)
+        if axis and heads:
+            count = (model.config.num_key_value_heads if axis == "kv_heads" else None) or heads
+            if shape[dim] % count == 0 and heads % count == 0:
+                section = Section(axis, count, shape[dim] // count, heads)
         cut = Cut(dim, (section,))
     return (
         _Form(dtype, shape, expert is not None, packed, cut, model.tied.get(name)),

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable
 
-from .files import PlanError
 from .forecast import Forecast, Side
 
 _RATE = re.compile(r"(\d+\.?\d*|\.\d+) *([kmgt]?)(i?)(b|bits?|bytes?)(/s|ps)?", re.IGNORECASE)
@@ -13,7 +12,7 @@ def rate(text: str) -> float:
     """Bytes per second."""
     found = _RATE.fullmatch(text.strip())
     if not found or (found[3] and not found[2]) or not 1e-3 <= float(found[1]) < 1e15:
-        raise PlanError(f"cannot read the rate {text!r}: write it with a unit, like 100Gbit or 12.5GB/s")
+        raise ValueError(f"cannot read the rate {text!r}: write it with a unit, like 100Gbit or 12.5GB/s")
     number, prefix, binary, unit, _ = found.groups()
     scale: int = (1024 if binary else 1000) ** " kmgt".index(prefix.lower() or " ")
     return float(number) * scale / (1 if unit == "B" or unit.lower().startswith("byte") else 8)

@@ -1,4 +1,4 @@
-"""Reads JSON files and the headers of safetensors files."""
+"""Reads a checkpoint's config, its index and the headers of its safetensors files. A bad one is a ValueError."""
 
 import json
 from collections.abc import Mapping
@@ -23,14 +23,12 @@ SAFETENSORS_DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
-Header = dict[str, tuple[str, tuple[int, ...]]]
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-class PlanError(ValueError):
-    """Its message is for the user."""
+class TensorSpec(msgspec.Struct):
+    """A tensor without its values."""
 
-
-class Described(msgspec.Struct):
     dtype: str
     shape: tuple[Annotated[int, msgspec.Meta(ge=0, lt=1 << 40)], ...]
 
@@ -45,64 +43,66 @@ def is_json(path: Path) -> bool:
 def json_object(path: Path) -> dict[str, Any]:
     data = _read(path, 0, _MAX_BYTES)
     if not data.strip():
-        raise PlanError(f"{path} is cut off: it is empty")
+        raise ValueError(f"{path} is cut off: it is empty")
 
     def once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         content: dict[str, Any] = {}
         for key, value in pairs:
             if (first := content.setdefault(key, value)) is not value and first != value:
-                raise PlanError(f"{path} gives {key!r} twice, as {first!r} and as {value!r}; keep one")
+                raise ValueError(f"{path} gives {key!r} twice, as {first!r} and as {value!r}; keep one")
         return content
 
     try:
         # Unlike msgspec, this takes byte-order marks, UTF-16 and the Infinity that transformers writes.
         content = json.loads(data, object_pairs_hook=once)
-    except PlanError:
-        raise
-    except (ValueError, RecursionError) as error:
-        raise PlanError(f"{path} is cut off or is not valid JSON: {error}") from None
+    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+        raise ValueError(f"{path} is cut off or is not valid JSON: {error}") from None
     if not isinstance(content, dict):
-        raise PlanError(f"{path} is neither a config nor an index: it must hold one JSON object")
+        raise ValueError(f"{path} is neither a config nor an index: it must hold one JSON object")
     return content
 
 
-def shards(path: Path, index: Mapping[str, Any]) -> list[Path]:
-    """The files that an index names."""
+def weight_map(path: Path) -> dict[str, Path]:
+    """The file of each tensor that an index names."""
     try:
-        names = msgspec.convert(index["weight_map"], dict[str, str]).values()
+        names = msgspec.convert(json_object(path).get("weight_map"), dict[str, str])
     except msgspec.ValidationError:
-        names = {}.values()
+        raise ValueError(
+            f"{path} is not a checkpoint's index: it has no weight_map from tensor to file"
+        ) from None
     if not names:
-        raise PlanError(f"the weight_map of {path} must map tensor names to file names")
-    return [path.parent / name for name in sorted(set(names))]
+        raise ValueError(f"{path} has no tensors in its weight_map")
+    return {tensor: path.parent / name for tensor, name in names.items()}
 
 
-def header(path: Path) -> Header:
+def header(path: Path) -> dict[str, TensorSpec]:
     """The data after it need not be there, which the safetensors library would insist on."""
     start = _read(path, 0, 32)
     if start.startswith(b"version https://git-lfs"):
-        raise PlanError(f"{path} is a Git LFS pointer; run git lfs pull, or give config.json alone")
+        raise ValueError(f"{path} is a Git LFS pointer; run git lfs pull, or give config.json alone")
     size = int.from_bytes(start[:8], "little")
     if start[8:9] != b"{" or size > _MAX_BYTES:
-        raise PlanError(f"{path} is neither a safetensors file nor a config.json, or it is cut off")
+        raise ValueError(f"{path} is neither a safetensors file nor a config.json, or it is cut off")
     if len(data := _read(path, 8, size)) < size:
-        raise PlanError(f"{path} is cut off: it has {len(data)} of its header's {size} bytes")
+        raise ValueError(f"{path} is cut off: it has {len(data)} of its header's {size} bytes")
     try:
         content = msgspec.json.decode(data, type=dict[str, Any])
         content.pop("__metadata__", None)
-        described = msgspec.convert(content, dict[str, Described])
+        described = msgspec.convert(content, dict[str, TensorSpec])
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
-        raise PlanError(f"the header of {path} is malformed: {error}") from None
+        raise ValueError(f"the header of {path} is malformed: {error}") from None
     if not described:
-        raise PlanError(f"{path} holds no tensors")
+        raise ValueError(f"{path} holds no tensors")
     return in_torch(described, path)
 
 
-def in_torch(described: Mapping[str, Described], origin: object) -> Header:
+def in_torch(described: Mapping[str, TensorSpec], origin: object) -> dict[str, TensorSpec]:
     for name, tensor in described.items():
         if SAFETENSORS_DTYPES.get(tensor.dtype) not in DTYPES:
-            raise PlanError(f"{name!r} in {origin} has the dtype {tensor.dtype}, which has no equal in torch")
-    return {name: (SAFETENSORS_DTYPES[tensor.dtype], tensor.shape) for name, tensor in described.items()}
+            raise ValueError(
+                f"{name!r} in {origin} has the dtype {tensor.dtype}, which has no equal in torch"
+            )
+    return {name: TensorSpec(SAFETENSORS_DTYPES[t.dtype], t.shape) for name, t in described.items()}
 
 
 def _read(path: Path, start: int, count: int) -> bytes:
@@ -113,4 +113,4 @@ def _read(path: Path, start: int, count: int) -> bytes:
             file.seek(start)
             return file.read(count)
     except (OSError, ValueError) as error:
-        raise PlanError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+        raise ValueError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
