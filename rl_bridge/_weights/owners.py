@@ -21,6 +21,13 @@ def memory(tensor: Any) -> tuple[int, ...]:
     return (local.data_ptr(), *local.shape, *local.stride()) if local.data_ptr() else ()
 
 
+def is_shared(tensor: Any) -> bool:
+    """True for a parameter and its entry in a state dict, and not for a copy or for a view of one."""
+    local = getattr(tensor, "_local_tensor", tensor)
+    users = torch._C._storage_Use_Count(local.untyped_storage()._cdata) - 1  # one is this storage object
+    return isinstance(tensor, nn.Parameter) or (users > 1 and local._base is None)
+
+
 def live_models(*kinds: tuple[str, str]) -> list[Any]:
     """The instances of these classes, each given by its module and name, but for those that `gc.freeze` hides."""
     classes, unseen = set(), [getattr(sys.modules[at], name) for at, name in kinds if at in sys.modules]

@@ -6,7 +6,7 @@ A state dict does not say where it came from, so it is compared with the models 
 import functools
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from resilience import LayoutError
 from . import conversions
 from .conversions import Conversion, full_shape
 from .names import Named, Source, of_module
-from .owners import live_models, memory
+from .owners import is_shared, live_models, memory
 
 _MODELS = (
     ("transformers.modeling_utils", "PreTrainedModel"),
@@ -37,7 +37,7 @@ class _Search:
     """For one set of names. Looking through the heap takes tens of milliseconds, so its result is kept."""
 
     models: "list[weakref.ref[Any]] | None" = None
-    memory: list[tuple[int, ...]] | None = None  # where the mapping's tensors were
+    memory: Sequence[tuple[int, ...]] = ()  # where the mapping's tensors were
     last: tuple[_Match, ...] = ()
 
 
@@ -62,13 +62,12 @@ def _matches(named: Named) -> tuple[_Match, ...]:
         return ()
     search, places = _search(tuple(tensors)), [memory(tensor) for tensor in tensors.values()]
     alive = [model for reference in search.models or () if (model := reference()) is not None]
-    if search.models is not None and (
-        not search.models or (places == search.memory and len(alive) == len(search.models))
-    ):
+    all_alive = search.models is not None and len(alive) == len(search.models)
+    if all_alive and places == search.memory:
         return search.last
     found = _found(alive, tensors)
-    moved = any(match.aliased for match in search.last) and not any(match.aliased for _, match in found)
-    if search.models is None or len(alive) < len(search.models) or moved:
+    owned = any(match.aliased for _, match in found)
+    if not all_alive or (not owned and _may_have_new_owner(search, tensors.values(), places)):
         found = _found(live_models(*_MODELS), tensors)
     search.models, search.memory = [weakref.ref(model) for model, _ in found], places
     if found:
@@ -76,6 +75,16 @@ def _matches(named: Named) -> tuple[_Match, ...]:
     else:  # The names must not change because the model has been freed.
         search.last = tuple(filter(_only_in_module, search.last))
     return search.last
+
+
+def _may_have_new_owner(
+    search: _Search, tensors: Iterable[torch.Tensor], places: list[tuple[int, ...]]
+) -> bool:
+    """A mapping that is a fresh copy at every step must not cost a search each time."""
+    if search.models and any(match.aliased for match in search.last):
+        return True
+    pairs = zip(tensors, places, search.memory, strict=True)
+    return any(now and now != before and is_shared(tensor) for tensor, now, before in pairs)
 
 
 def _best(matches: list[_Match]) -> tuple[_Match, ...]:

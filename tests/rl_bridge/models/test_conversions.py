@@ -59,6 +59,18 @@ def test_a_state_dict_that_has_outlived_its_model_is_named_as_the_cause():
     gc.collect()
     with pytest.raises(LayoutError, match=r"state_dict\(\).*only while its model is alive"):
         sweep.sync(orphan, {"model.layers.0.block_sparse_moe.gate.weight": torch.zeros(8, 24)})
+    model = tiny.model("mixtral", num_hidden_layers=4)  # the remedy must work in the same process
+    assert resolve(model.state_dict()).keys() == tiny.checkpoint(model).keys()
+
+
+def test_fresh_copies_do_not_cost_a_search_of_the_heap_at_every_step(monkeypatch):
+    def copies():
+        halves = torch.zeros(4).split(2)
+        return {"a.b.c.copy": torch.zeros(2), "a.b.c.first": halves[0], "a.b.c.second": halves[1]}
+
+    resolve(earlier := copies())
+    monkeypatch.setattr(gc, "get_referrers", lambda *_: pytest.fail("it searched again"))
+    assert resolve(copies()).keys() == earlier.keys()
 
 
 def test_models_with_the_same_names_and_other_checkpoints_are_told_apart():
