@@ -1,6 +1,8 @@
 """Time a fetch over `nixl` against one bare NIXL read of as many bytes, and verify every byte."""
 
 import functools
+import os
+import signal
 import statistics
 import time
 from collections.abc import Iterator
@@ -11,10 +13,11 @@ import torch
 
 from bench import harness
 from rl_bridge import blocking
+from rl_bridge._tools.bench.harness import rest
 from rl_bridge._tools.bench.report import Row
-from rl_bridge._tools.procs import Parent, Supervisor
+from rl_bridge._tools.procs import Child, Parent, Supervisor
 
-_TENSORS, _ROUNDS, _WARM_UP, _TURNS = 16, 10, 5, 2
+_TENSORS, _ROUNDS, _WARM_UP = 16, 30, 5
 _TARGET = 85
 # The settings that the backend gives its own agent, which are also the fastest that we know for the bare one.
 _TUNED = {"UCX_NET_DEVICES": "lo", "UCX_TCP_TX_SEG_SIZE": "1M", "UCX_TCP_RX_SEG_SIZE": "1M"}
@@ -63,6 +66,7 @@ def _generator(parent: Parent, nbytes: int) -> None:
             seconds = time.perf_counter() - started
             staged.apply()
             _verify(memory, version, scratch)
+            rest()
             parent.send(seconds)
 
 
@@ -102,29 +106,34 @@ def _bare_reader(parent: Parent, nbytes: int) -> None:
         parent.send(seconds)
 
 
-def _rounds(runs: _Runs, serve, read, env: dict[str, str]) -> list[float]:
+def _pair(runs: _Runs, serve, read, env: dict[str, str]) -> tuple[Child, Child]:
     source = runs.supervisor.start("the source", serve, runs.nbytes, env=env)
     reader = runs.supervisor.start("the reader", read, runs.nbytes, env=env)
-    try:
-        reader.send(source.recv())
-        reader.recv()
-        seconds = []
-        for version in range(1, 1 + _WARM_UP + _ROUNDS):
-            source.send(version)
-            source.recv()
-            time.sleep(0.02)  # for the announcement to arrive
-            reader.send(version)
-            seconds.append(reader.recv(float))
-        return seconds[_WARM_UP:]
-    finally:
-        runs.supervisor.kill_all()
+    reader.send(source.recv())
+    reader.recv()
+    return source, reader
+
+
+def _round(source: Child, reader: Child, version: int) -> float:
+    source.send(version)
+    source.recv()
+    time.sleep(0.02)  # for the announcement to arrive
+    reader.send(version)
+    return reader.recv(float)
 
 
 def _rows(name: str, env: dict[str, str], runs: _Runs) -> Iterator[Row]:
-    ours, bare = runs.seconds.setdefault(f"{name}: fetch", []), runs.seconds.setdefault(f"{name}: bare", [])
-    for _ in range(_TURNS):
-        bare += _rounds(runs, _bare_source, _bare_reader, env | _TUNED | {"NIXL_LOG_LEVEL": "WARN"})
-        ours += _rounds(runs, _trainer, _generator, env)
+    """The two take turns on every round, since a machine's speed drifts within seconds."""
+    spinning, reader = _pair(runs, _bare_source, _bare_reader, env | _TUNED | {"NIXL_LOG_LEVEL": "WARN"})
+    pair, ours, bare = _pair(runs, _trainer, _generator, env), [], []
+    for version in range(1, 1 + _WARM_UP + _ROUNDS):
+        bare.append(_round(spinning, reader, version))
+        os.kill(spinning.pid, signal.SIGSTOP)
+        ours.append(_round(*pair, version))
+        os.kill(spinning.pid, signal.SIGCONT)
+    runs.supervisor.kill_all()
+    ours, bare = ours[_WARM_UP:], bare[_WARM_UP:]
+    runs.seconds |= {f"{name}: fetch": ours, f"{name}: bare": bare}
     rate, best = (runs.nbytes / statistics.median(seconds) / 1e9 for seconds in (ours, bare))
     detail = f"{rate:.2f} GB/s against {best:.2f}"
     yield Row(f"a fetch over a bare read, {name}", 100 * rate / best, "%", detail, "at least", _TARGET)
