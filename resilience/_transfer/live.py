@@ -74,12 +74,7 @@ class _Grouping:
             for box, number, index in self.by_name[entry.alias_of or entry.name]:
                 if common := box.intersect(piece.box):
                     needs[number].append((view[common.slices(piece.box)], index, common.slices(box)))
-        return [
-            self.cut(number, into[at : at + self.groups[number].nbytes])
-            if (at := self._whole_at(number, some, into)) is not None
-            else self.cut(number, self.groups[number].room(wanted.scratch), some)
-            for number, some in needs.items()
-        ]
+        return [self._cut_for(number, some, into, wanted.scratch) for number, some in needs.items()]
 
     def cut(self, number: int, memory: torch.Tensor, needs: Iterable[_Need] = ()) -> _Cut:
         group = self.groups[number]
@@ -92,14 +87,16 @@ class _Grouping:
             Copies((view, views[index][part]) for view, index, part in needs),
         )
 
-    def _whole_at(self, number: int, needs: list[_Need], into: torch.Tensor) -> int | None:
-        """Where the batch has all of the group's bytes, in their own order."""
+    def _cut_for(self, number: int, needs: list[_Need], into: torch.Tensor, scratch: Scratch) -> _Cut:
+        """Scratch is needed unless the batch has all of the group's bytes, uncast and in their own order."""
         group, first = self.groups[number], needs[0][0].data_ptr()
         starts = itertools.accumulate((tensor.nbytes for tensor in group.tensors), initial=first)
         parts = enumerate(zip(group.tensors, starts, strict=False))
         whole = [(index, at, part.dtype, part.shape, True) for index, (part, at) in parts]
         needed = [(index, v.data_ptr(), v.dtype, v.shape, v.is_contiguous()) for v, index, _ in needs]
-        return first - into.data_ptr() if needed == whole and into.device == group.device else None
+        if needed == whole and into.device == group.device:
+            return self.cut(number, into[first - into.data_ptr() :][: group.nbytes])
+        return self.cut(number, group.room(scratch), needs)
 
 
 class Live(Lendable):

@@ -82,7 +82,7 @@ class Lendable:
         return stop
 
     def pack(self, wanted: Wanted, start: int, stop: int, basis: Basis | None, grain: int) -> PackedBatch:
-        """Runs on a worker. The parcel is good until the next call for this `wanted`. Raises `Refused`."""
+        """Runs on a worker. The batch is good until the next call for this `wanted`. Raises `Refused`."""
         raise NotImplementedError
 
 
