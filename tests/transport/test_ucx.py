@@ -28,7 +28,7 @@ from tests import ROOT
 from tests.fault_points import arm, tune
 from tests.procs import until
 from transport._link import registry
-from transport.backends import Payload
+from transport.backends import Payload, _rdma
 from transport.backends._ucx import Ucx, library
 from transport.backends._ucx.listener import UcxListener
 
@@ -412,7 +412,7 @@ def test_without_ucxx_the_error_has_the_install_line_of_the_pinned_version(monke
 def _auto(parent, folder, port_state, system):
     (folder / "mlx5_0/ports/1").mkdir(parents=True)
     (folder / "mlx5_0/ports/1/state").write_text(port_state)
-    tune(library, "_SYSFS", folder)
+    tune(_rdma, "SYSFS", folder)
     if system:  # a wheel with the module passes the cheap checks, as a system UCX does
         library.load()
         (folder / "lib/ucx").mkdir(parents=True)

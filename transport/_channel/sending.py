@@ -153,9 +153,8 @@ class Sending(End):
             with self._lock:
                 self._calls -= 1
                 if message.number == self.sent and message.views and self._unsent:
-                    self._unsent = [
-                        memoryview(b"".join(self._unsent))
-                    ]  # a copy, so that the tensors may change
+                    # Go on from a copy, so that the tensors may change.
+                    self._unsent = [memoryview(b"".join(self._unsent))]
 
     def offer(self, message: Outgoing) -> bool:
         """Send now, from any thread, or not at all. The tensors must stay as they are until it is acknowledged."""

@@ -132,7 +132,6 @@ class _Attempt:
         self._arrived: queue.SimpleQueue[socket.socket | None] = queue.SimpleQueue()
         self._ticket = b""
         self._verdict: _Verdict | None = None
-        self._opened: tuple[Backend, Pipe | None] | None = None
         self._undo = contextlib.ExitStack()
 
     async def run(self, name: str) -> tuple[Backend, Pipe | None] | str:
@@ -144,16 +143,16 @@ class _Attempt:
         tickets = way.ticket(self._arrived.put) if isinstance(way, Server) else contextlib.nullcontext(b"")
         try:
             with tickets as self._ticket:
-                failure = await in_thread(functools.partial(self._open, name), self._abort)
-            self._control.post(_Verdict(failure))
+                ours = await in_thread(functools.partial(self._open, name), self._abort)
+            self._control.post(_Verdict(failure := ours if isinstance(ours, str) else None))
             await listening.join()
             if self._verdict is None:
                 self._control.check()
             elif self._verdict.failure:
                 failure = failure or f"on the peer, {self._verdict.failure}"
-            elif self._verdict.failure is None and self._opened:
+            elif self._verdict.failure is None and failure is None:
                 self._undo.pop_all()
-                return self._opened
+                return ours
             return failure or "the two ends disagree on its set-up"
         finally:
             await listening.stop()
@@ -186,8 +185,8 @@ class _Attempt:
     def together(self, jobs: Sequence[Callable[[], None]], abort: Callable[[], None]) -> None:
         self._io.workers.together(jobs, abort)
 
-    def _open(self, name: str) -> str | None:
-        """None if this half works, and an empty reason if only the peer's half is at fault."""
+    def _open(self, name: str) -> tuple[Backend, Pipe | None] | str:
+        """This half, or why it does not work. The reason is empty if only the peer's half is at fault."""
         try:
             backend, pipe = registry.load(name)(), None
             self._undo.callback(backend.close)
@@ -195,7 +194,6 @@ class _Attempt:
             if self.sending != isinstance(self._way, Server):  # the dialer sends, so this is a channel
                 pipe = backend.pipe(self)
                 self._undo.callback(pipe.close)
-            self._opened = backend, pipe
         except Exception as error:
             if isinstance(error, _PeerFailed) or (isinstance(error, PeerLost) and self.aborted.is_set()):
                 return ""
@@ -204,7 +202,7 @@ class _Attempt:
                 return str(descriptors.shortage("the process", descriptors.limit()))
             plain = isinstance(error, BackendUnavailable | OSError | PeerLost)
             return str(error) if plain else f"{type(error).__name__}: {error}"
-        return None
+        return backend, pipe
 
     async def _listen(self) -> None:
         while isinstance(message := await self._control.receive(_steps), _Step):

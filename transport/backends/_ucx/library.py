@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from ..._runtime import BackendUnavailable
+from .._rdma import active_rdma_ports
 
 VERSION = "0.52"  # the extras pin it, because the only API that does not spin is private
-_SYSFS = Path("/sys/class/infiniband")
 _RDMA_TRANSPORT = re.compile(r" (rc_|dc_|ud_|srd)\w*/")
 _loading = threading.Lock()
 # Read once, as the libraries load. Signals belong to the application, and the cache of memory types
@@ -48,7 +48,7 @@ def check_installed() -> None:
 
 def check_rdma_is_likely(local_host: str) -> None:
     """Only RDMA makes UCX faster than `tcp`. This loads nothing."""
-    if not any("ACTIVE" in state.read_text() for state in _SYSFS.glob("*/ports/*/state")):
+    if not active_rdma_ports():
         raise BackendUnavailable("this host has no active RDMA device, and without one tcp is faster")
     if _is_loopback(local_host) and "UCX_NET_DEVICES" not in os.environ:
         raise BackendUnavailable("a link on loopback uses no RDMA device, and without one tcp is faster")
