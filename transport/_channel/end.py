@@ -36,13 +36,17 @@ def new_recorder(label: str, token: bytes) -> Recorder:
 
 
 class End:
-    """State that the caller's thread and the I/O thread share under a lock. Made, and closed, on the latter."""
+    """State that the caller's thread and the I/O thread share under a lock. Made, and closed, on the latter.
+
+    An end has fewer than 30 attributes: past that, CPython looks them up more slowly, which shows
+    in the rate of small messages.
+    """
 
     def __init__(self, link: Link, recorder: BaseRecorder[Any]) -> None:
         assert link.pipe
         self.link, self.peer, self.recorder, self.io = link, link.control.peer, recorder, current()
         self.error: TransportError | None = None
-        self._pipe, self._attendance = link.pipe, link.settings.attendance
+        self._pipe = link.pipe
         self._lock = threading.Lock()
         self._bell, self._forms = Doorbell(link.pipe, self._lock), Forms()
         self._changed, self._tasks = Signal(), Tasks()

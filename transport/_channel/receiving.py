@@ -134,7 +134,7 @@ class Receiving(End):
                 self._grant()
                 self._record(request)
                 fd = self._bell.listen(to_pipe=self._on_lane and not request.ready)
-            with self._attendance:
+            with self.link.settings.attendance:
                 await self._bell.wait(fd, deadline)
 
     async def _copy(self, arrival: Arrival, request: RecvRequest) -> Tensors:

@@ -10,7 +10,7 @@ import anyio
 import torch
 
 from .._link import LEASE, Link, Service, Settings, check_seconds, check_timeout, parse
-from .._runtime import IoThread, NobodyListens, PeerLost, recording, within
+from .._runtime import IoThread, NobodyListens, PeerLost, check_cancelled, recording, share_loop, within
 from .end import ChannelStatistics, new_recorder
 from .sending import Sending, encode_meta
 
@@ -97,7 +97,17 @@ class Sender:
         check_timeout(timeout)
         if type(tensors) is not dict and not isinstance(tensors, Mapping):
             raise TypeError(f"send takes a mapping from name to tensor, not {type(tensors).__name__}")
-        await end.send(end.prepare(tensors, encode_meta(meta)), timeout)
+        message = end.prepare(tensors, encode_meta(meta))
+        await check_cancelled()
+        started = time.monotonic()
+        if end.start(message):
+            end.recorder.tally("send", started, message.form.nbytes, end.peer)
+        else:
+            with end.recorder.operation("send", peer=end.peer, backend=self.backend) as event:
+                event.tensors = len(tensors)
+                await end.finish(message, timeout)
+                event.bytes = message.form.nbytes
+        await share_loop(message.cost)  # last, or the message of a later call could overtake this one
 
     async def flush(self, *, timeout: float | None = None) -> None:
         """Return when every message sent so far is in the receiving process."""

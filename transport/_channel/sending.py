@@ -23,10 +23,8 @@ from .._runtime import (
     Ready,
     Signal,
     TransportError,
-    check_cancelled,
     deadline_of,
     in_thread,
-    share_loop,
     within,
 )
 from .._runtime.recorder import BaseRecorder
@@ -72,7 +70,7 @@ class Sending(End):
         self.sent = self.acknowledged = self.settled = 0
         self.peer_closed = False
         self.on_news: Callable[[], None] = lambda: None  # on the I/O thread, after each `Ack` and at the end
-        self._max_bytes, self._limit = terms.max_message_bytes, terms.limit
+        self._terms = terms  # the limit in them rises with each `Ack`
         self._inline_bytes = min(terms.inline_bytes, lane.inline_bytes(link))
         self._unsent: list[lane.Bytes] = []  # what the lane has not taken yet of the last message
         self._moved = self._spent = self._asked = 0
@@ -103,9 +101,9 @@ class Sending(End):
         """On the thread whose CUDA streams the message must follow."""
         bundle = Bundle(tensors)
         form, addresses = self._forms.find(bundle), bundle.addresses
-        if form.nbytes > self._max_bytes:
+        if form.nbytes > self._terms.max_message_bytes:
             raise ValueError(
-                f"{form.nbytes} bytes are past the limit of {self._max_bytes} that "
+                f"{form.nbytes} bytes are past the limit of {self._terms.max_message_bytes} that "
                 f"{self.peer} has set; split the message or raise max_message_bytes= there"
             )
         form.check_frame(meta)
@@ -121,28 +119,20 @@ class Sending(End):
                 message.checksum = lane.checksum(message.views)
         return message
 
-    async def send(self, message: Outgoing, timeout: float | None) -> None:
-        """On the caller's thread. Returns when the tensors may be changed again."""
-        await check_cancelled()
-        started = time.monotonic()
+    def start(self, message: Outgoing) -> bool:
+        """True if the whole message has left. Otherwise `finish` must follow."""
         with self._lock:
-            if not (gone := self._offer(message) and not (self._unsent or self._broken)):
-                self._calls += 1
-        if gone:
-            self.recorder.tally("send", started, message.form.nbytes, self.peer)
-        else:
-            with self.recorder.operation("send", peer=self.peer, backend=self.link.name) as event:
-                event.tensors = len(message.tensors)
-                await self._finish(message, timeout)
-                event.bytes = message.form.nbytes
-        await share_loop(message.cost)  # last, or the message of a later call could overtake this one
+            if self._offer(message) and not (self._unsent or self._broken):
+                return True
+            self._calls += 1
+            return False
 
-    async def _finish(self, message: Outgoing, timeout: float | None) -> None:
+    async def finish(self, message: Outgoing, timeout: float | None) -> None:
         try:
             if message.number:
                 await self._write_the_rest(message, deadline_of(timeout))
             else:
-                with self._attendance:
+                with self.link.settings.attendance:
                     await self.io.call(
                         lambda: within(timeout, lambda: self.send_in_turn(message), self._late)
                     )
@@ -168,7 +158,7 @@ class Sending(End):
         return True
 
     def _has_room(self, message: Outgoing) -> bool:
-        return not self._unsent and self._spent + message.cost <= self._limit
+        return not self._unsent and self._spent + message.cost <= self._terms.limit
 
     def _late(self) -> str:
         return f"{self.peer} has not taken the message"
@@ -301,7 +291,7 @@ class Sending(End):
         control = self.link.control
         try:
             while isinstance(ack := await control.receive(protocol.from_receiver), protocol.Ack):
-                self.acknowledged, self._limit, self.settled = ack.count, ack.limit, ack.settled
+                self.acknowledged, self._terms.limit, self.settled = ack.count, ack.limit, ack.settled
                 self._changed.notify()
                 self.on_news()
             error: TransportError = PeerLost(f"{self.peer} has closed its end")
