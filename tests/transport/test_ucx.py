@@ -121,7 +121,9 @@ def _silent_while_the_listener_closes(parent):
     worker = ucx.UCXWorker(ucx.UCXContext(library.options({}, {}, "127.0.0.1"), (ucx.Feature.STREAM,)))
     listener = UcxListener(worker, "127.0.0.1", b"secret")
     with socket.create_connection(("127.0.0.1", listener.port), timeout=10) as silent:
-        time.sleep(0.1)  # UCX accepts it on a thread of its own
+        # UCX accepts it on a thread of its own.
+        until(lambda: silent.getsockname() in [c.raddr for c in psutil.Process().net_connections("tcp")])
+        time.sleep(0.02)
         listener.close()
         return silent.recv(1)
 
@@ -244,9 +246,9 @@ def test_links_that_break_with_sends_in_flight_leak_no_worker(spawn, env):
 def _cpu_while_waiting(parent):
     def share_of_a_core():
         time.sleep(0.1)
-        start = time.process_time()
+        began, start = time.monotonic(), time.process_time()
         time.sleep(0.3)
-        return (time.process_time() - start) / 0.3
+        return (time.process_time() - start) / (time.monotonic() - began)
 
     source, target = samples.noise(32 * MIB, 1), torch.zeros(32 * MIB, dtype=torch.uint8)
     with opened() as (sender, receiver, pool):
