@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Coroutine, Iterator
-from typing import Any, Concatenate, Final, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Final, ParamSpec, TypeVar, assert_type
 
 from resilience import RunFinished
 from transport._runtime import run_blocking
@@ -166,3 +166,7 @@ class Outbox(BlockingObject[_job.Outbox]):
     put = _blocking(_job.Outbox.put, run_blocking)
     flush = _blocking(_job.Outbox.flush, run_blocking)
     statistics = _plain(_job.Outbox.statistics)
+
+
+if TYPE_CHECKING:  # mypy silently takes a constructor that it cannot read for Any, and then checks no call
+    assert_type(Job("").members(), list[_job.Member])

@@ -58,9 +58,8 @@ class Update:
                 self.version, sorted(delivery.delivered), dict(delivery.dropped), ticket.sent.nbytes
             )
 
-        with self._core.membership.recorder.operation(
-            "wait", run=delivery.run, version=self.version
-        ) as event:
+        recorder = self._core.membership.recorder
+        with recorder.operation("wait", run=delivery.run, version=self.version) as event:
             return await self._front.attend(lambda: within(timeout, wait, late))
 
 

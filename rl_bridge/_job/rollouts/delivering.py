@@ -153,8 +153,7 @@ class Delivering(Session):
 
     def _follow(self) -> None:
         """Leave an inbox once another has its name. A record that is merely gone may be the store's fault."""
-        inbox = protocol.find(self.roster, self._name)
-        if self._visit and inbox and inbox.id != self._visit[0]:
+        if self._visit and (inbox := protocol.find(self.roster, self._name)) and inbox.id != self._visit[0]:
             self._visit[1].cancel()
 
     async def _deliver(self) -> None:

@@ -72,9 +72,8 @@ class Exchange:
             if self._planned_for != (term, members, recipe):
                 await self.aclose()
                 self._planned_for, self._route = (term, members, recipe), None
-            await self._ask(
-                members[0], Enrol(term, version, membership.me.id, recipe.offers.encoded), Offerers
-            )
+            enrol = Enrol(term, version, membership.me.id, recipe.offers.encoded)
+            await self._ask(members[0], enrol, Offerers)
             await work(Trade(term, version, recipe))
 
         def changed() -> Awaitable[object]:
@@ -156,25 +155,20 @@ class Exchange:
                 )
 
     async def _follow(self, trade: Trade, route: _Route, keys: Collection[str]) -> list[PulledPart]:
+        membership, wants = self._membership, trade.recipe.wants.entries
         parts: list[PulledPart] = []
 
         async def pull_from(member: str, pieces: list[Piece]) -> None:
-            membership = self._membership
             with self._channels.ticket() as (ticket, arrived):
-                reply = await self._ask(
-                    member, Pull(trade.term, trade.version, pieces, membership.me.id, ticket), Parts
-                )
-                if reply.refusal:
-                    raise (_Moved if reply.moved else PeerLost)(
-                        f"{membership.roster.label(member)} {reply.refusal}"
-                    )
+                pull = Pull(trade.term, trade.version, pieces, membership.me.id, ticket)
+                if (reply := await self._ask(member, pull, Parts)).refusal:
+                    error = _Moved if reply.moved else PeerLost
+                    raise error(f"{membership.roster.label(member)} {reply.refusal}")
                 (tensors,) = await membership.changed.until(lambda: arrived)
-            asked_for = [(pulled(p).shape, DTYPES[trade.recipe.wants.entries[p.name].dtype]) for p in pieces]
+            asked_for = [(pulled(p).shape, DTYPES[wants[p.name].dtype]) for p in pieces]
             if [(tensor.shape, tensor.dtype) for tensor in tensors] != asked_for:
                 raise ProtocolError(f"{membership.roster.label(member)} sent other parts than were asked for")
-            parts.extend(
-                PulledPart(p.name, pulled(p), tensor) for p, tensor in zip(pieces, tensors, strict=True)
-            )
+            parts.extend(PulledPart(p.name, pulled(p), t) for p, t in zip(pieces, tensors, strict=True))
             self.awaited.discard(member)
 
         asked: dict[str, list[Piece]] = {}
