@@ -12,7 +12,6 @@ from typing import Literal, Self
 from resilience._membership import (
     MEETING,
     MEMBER,
-    SILENT,
     TRAINER,
     Cause,
     Reason,
@@ -188,7 +187,7 @@ class _Watching(Observer, Core):
         roster = self.roster
         for member_id in [i for i in self._known if i not in roster.members and i not in self._missing]:
             member, record = self._known.pop(member_id)
-            why = roster.departed[member_id].reason if member_id in roster.departed else SILENT
+            why = roster.why_gone(member_id)
             kind: Literal["left", "dropped"] = "left" if why.cause == Cause.LEFT else "dropped"
             yield Change(kind, member.group, member, member.epoch, f"{record.label} {why.text}")
 

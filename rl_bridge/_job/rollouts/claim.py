@@ -74,7 +74,7 @@ class NameClaim(Session):
     def _release(self) -> Txn | None:
         if protocol.find(self.roster, self._name) != self.me:
             return None
-        return Txn({self._key: None}, {self._key: self.roster.revision_of(self._key)})
+        return Txn({self._key: None}, self.roster.revisions([self._key]))
 
     async def _hold(self) -> None:
         while True:
