@@ -99,9 +99,9 @@ class Frozen(Lendable):
 
     buffer: Buffer
 
-    def __init__(self, stock: ShardBuffer) -> None:
-        super().__init__(stock.layout, stock.buffer)
-        self.stock = stock
+    def __init__(self, shard_buffer: ShardBuffer) -> None:
+        super().__init__(shard_buffer.layout, shard_buffer.buffer)
+        self.shard_buffer = shard_buffer
         self.run: int | None = None
         self._steps: list[ChangeScan] = []  # newest first
         self._deltas: dict[tuple[bytes, int, int, Basis], Delta | None] = {}
@@ -120,7 +120,7 @@ class Frozen(Lendable):
         return base.run == self.run and any(step.base == base.version for step in self._steps)
 
     def pack(self, wanted: Wanted, start: int, stop: int, basis: Basis | None, grain: int) -> PackedBatch:
-        batches, span = wanted.batches(self.stock, self.buffer, wanted.table), wanted.span(start, stop)
+        batches, span = wanted.batches(self.shard_buffer, self.buffer, wanted.table), wanted.span(start, stop)
         whole = batches.payload(span)
         if basis is None:
             return PackedBatch(whole)

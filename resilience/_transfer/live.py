@@ -102,19 +102,19 @@ class _Grouping:
 class Live(Lendable):
     """Weights that hold a version for as long as nobody writes to them."""
 
-    def __init__(self, stock: ShardBuffer) -> None:
-        super().__init__(stock.layout)
-        self.stock = stock
+    def __init__(self, shard_buffer: ShardBuffer) -> None:
+        super().__init__(shard_buffer.layout)
+        self.shard_buffer = shard_buffer
         self.valid = True
         self.wanted = Signal()  # somebody is waiting for the fingerprints
-        self._addresses = _addresses(stock)
+        self._addresses = _addresses(shard_buffer)
         self._grouping = _Grouping([])
         self._prints: list[int] | None = None
         self._recorded = Signal()
 
     def readable(self) -> bool:
         """False once the weights are being replaced, or their memory has been freed."""
-        self.valid = self.valid and self._addresses == _addresses(self.stock)
+        self.valid = self.valid and self._addresses == _addresses(self.shard_buffer)
         return self.valid
 
     async def record(self, prepare: Callable[[], Sequence[Fingerprinter]]) -> None:
@@ -174,7 +174,7 @@ class Live(Lendable):
 
     @property
     def _device(self) -> torch.device:
-        return next(iter(self.stock.flat())).device
+        return next(iter(self.shard_buffer.flat())).device
 
     def _cuts(self, wanted: Wanted, start: int, stop: int, into: Buffer) -> list[_Cut]:
         self._require(self.readable())  # torch refuses views of memory that has been freed
@@ -214,22 +214,22 @@ class InPlace:
             or _addresses(self._prepared[0]) != _addresses(weights)
         ):
             detached = {name: [t.detach() for t in tensors] for name, tensors in weights.tensors.items()}
-            stock = ShardBuffer(weights.layout, detached)
-            printer = Fingerprinter(_tiles(stock), Scratch())
-            self._memory, self._prepared = memory, (stock, printer, _Grouping(printer.groups))
-        stock, printer, grouping = self._prepared
-        live = Live(stock)
+            shard_buffer = ShardBuffer(weights.layout, detached)
+            printer = Fingerprinter(_tiles(shard_buffer), Scratch())
+            self._memory, self._prepared = memory, (shard_buffer, printer, _Grouping(printer.groups))
+        shard_buffer, printer, grouping = self._prepared
+        live = Live(shard_buffer)
         live._grouping, live._prints = grouping, printer.run()
         return live
 
 
-def _addresses(stock: ShardBuffer) -> list[int]:
-    return list(map(torch.Tensor.data_ptr, stock.flat()))
+def _addresses(shard_buffer: ShardBuffer) -> list[int]:
+    return list(map(torch.Tensor.data_ptr, shard_buffer.flat()))
 
 
-def _tiles(stock: ShardBuffer) -> Iterable[Fill]:
-    for name, entry in stock.layout.distinct.items():
-        for box, tensor in zip(entry.boxes, stock.tensors[name], strict=True):
+def _tiles(shard_buffer: ShardBuffer) -> Iterable[Fill]:
+    for name, entry in shard_buffer.layout.distinct.items():
+        for box, tensor in zip(entry.boxes, shard_buffer.tensors[name], strict=True):
             for tile in tiles(box, planner.PIECE_BYTES // tensor.itemsize):
                 view = tensor if tile == box else tensor[tile.slices(box)]
                 yield Fill(name, tile, view, view)

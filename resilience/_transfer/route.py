@@ -66,8 +66,8 @@ class Route:
             self._windows[start, stop] = self._over(buffer, start, stop)
         return self._windows[start, stop]
 
-    def within(self, stock: ShardBuffer) -> Landing:
-        return Landing(self.uses, [stock.view(use.piece) for use in self.uses])
+    def within(self, shard_buffer: ShardBuffer) -> Landing:
+        return Landing(self.uses, [shard_buffer.view(use.piece) for use in self.uses])
 
     def measured(self, dense_bytes: int, seconds: float, *, whole: bool) -> None:
         """Note the rate of a read from the holder, or of a `whole` version."""

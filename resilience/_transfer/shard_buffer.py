@@ -88,7 +88,7 @@ def places(layout: ShardLayout) -> Places:
 
 
 class Describer:
-    """Turns shards into a stock, and knows an unchanged layout again cheaply, since every sync needs one."""
+    """Turns shards into a `ShardBuffer`, and knows an unchanged layout again cheaply, since every sync needs one."""
 
     def __init__(self, narrowing: Narrowing | None = None) -> None:
         self._narrowing = narrowing

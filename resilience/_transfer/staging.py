@@ -33,7 +33,7 @@ class Landing:
         self._prepared: weakref.WeakKeyDictionary[ShardBuffer, _Prepared] = weakref.WeakKeyDictionary()
 
     def prepared(self, target: Target) -> bool:
-        return target.stock in self._prepared
+        return target.shard_buffer in self._prepared
 
     def fills(self, target: Target) -> list[Fill]:
         return self._prepare(target).fills
@@ -57,8 +57,8 @@ class Landing:
                 for destination, box in target.parts(name, use.piece.box)
             ]
             copies = Copies((fill.destination, fill.source) for fill in fills)
-            self._prepared[target.stock] = _Prepared(fills, copies)
-        return self._prepared[target.stock]
+            self._prepared[target.shard_buffer] = _Prepared(fills, copies)
+        return self._prepared[target.shard_buffer]
 
 
 def check_ties(landings: list[Landing], target: Target) -> None:

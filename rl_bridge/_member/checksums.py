@@ -74,7 +74,7 @@ class Unreadable(Exception):
 class Readable:
     """The memory that holds one version."""
 
-    stock: Callable[[], ShardBuffer]
+    shard_buffer: Callable[[], ShardBuffer]
     check: Callable[[list[CheckedPart]], None]
     """Called after a read. It raises `Unreadable` unless what was read was that version."""
     mapped: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
@@ -97,17 +97,17 @@ async def answer_question(readable: Callable[[], dict[Held, Readable]], body: by
 
 
 def _read(memory: Readable, parts: list[CheckedPart], values: list[int], cancelled: threading.Event) -> None:
-    stock = memory.stock()
+    shard_buffer = memory.shard_buffer()
     for start in range(0, len(parts), _CHECKED_TOGETHER):
         batch, taken = parts[start : start + _CHECKED_TOGETHER], []
         for part in batch:
             if cancelled.is_set():
                 return
             with memory.mapped():
-                view = stock.view(Piece(part.name, part.shard, part.box, 0))
+                view = shard_buffer.view(Piece(part.name, part.shard, part.box, 0))
                 if not view.untyped_storage().nbytes():
                     raise Unreadable(f"the memory of {part.name!r} has been freed")
-                dtype = DTYPES[stock.layout.entries[part.name].dtype]
+                dtype = DTYPES[shard_buffer.layout.entries[part.name].dtype]
                 taken.append(checksum(view, dtype, DTYPES[part.cast] if part.cast else None))
         memory.check(batch)
         values += taken

@@ -83,13 +83,13 @@ class Publishing(Role):
             event.bytes = snapshot.holding.buffer.tensor.nbytes if snapshot.holding.buffer else 0
             if computation:
                 waiting = "was still being merged or quantised"
-                await computation.run(exchange, version, term, snapshot.holding.stock)
+                await computation.run(exchange, version, term, snapshot.holding.shard_buffer)
             if earlier and not await in_thread(lambda: earlier.equals(snapshot)):
                 raise ValueError(
                     f"version {version} was published with other weights, which generators may have: "
                     "publish these under a new number on every rank"
                 )
-            snapshot.sample = await self._replicas.sample(snapshot.holding.stock)
+            snapshot.sample = await self._replicas.sample(snapshot.holding.shard_buffer)
             return seat, snapshot
 
         def late() -> str:
@@ -162,9 +162,9 @@ class Publishing(Role):
     def _make_room(self, earlier: Snapshot | None) -> ShardBuffer | None:
         told = self._team.order.announced if self._team.order else None
         announced = None if told is None else Stamp(self.retention.run, told)
-        stock = self.snapshots.make_room(lambda s: s is earlier or self._needed(s), announced)
-        self._filling = [stock.buffer.id] if stock and stock.buffer else []
-        return stock
+        shard_buffer = self.snapshots.make_room(lambda s: s is earlier or self._needed(s), announced)
+        self._filling = [shard_buffer.buffer.id] if shard_buffer and shard_buffer.buffer else []
+        return shard_buffer
 
     def _reused(self, version: int) -> bool:
         """Whether the broken run has used this number, so that nothing may take new weights for that version."""

@@ -39,16 +39,18 @@ class ReplicatedParts:
         self._samples: weakref.WeakKeyDictionary[ShardBuffer, list[Sample]] = weakref.WeakKeyDictionary()
         membership.topics |= {COMPARE: self.compare, MANIFEST: self.keep}
 
-    async def sample(self, stock: ShardBuffer) -> tuple[bytes, tuple[int | None, ...]] | None:
+    async def sample(self, shard_buffer: ShardBuffer) -> tuple[bytes, tuple[int | None, ...]] | None:
         """The comparison's id, and a digest for each of its groups."""
-        if self._asked is None or self._asked[1] != stock.layout.digest:
+        if self._asked is None or self._asked[1] != shard_buffer.layout.digest:
             return None
         comparison, samples = self._asked[0], self._samples
 
         def take() -> tuple[int | None, ...]:
-            if stock not in samples:
-                samples[stock] = [Sample(_views(stock, regions)) for regions in comparison.groups]
-            return tuple(sample.digest() for sample in samples[stock])
+            if shard_buffer not in samples:
+                samples[shard_buffer] = [
+                    Sample(_views(shard_buffer, regions)) for regions in comparison.groups
+                ]
+            return tuple(sample.digest() for sample in samples[shard_buffer])
 
         return comparison.id, await in_thread(take) if comparison.groups else ()
 
@@ -75,11 +77,13 @@ def decoded(encoded: bytes) -> ShardLayout:
     return layout
 
 
-def _views(stock: ShardBuffer, regions: Regions) -> list[torch.Tensor]:
+def _views(shard_buffer: ShardBuffer, regions: Regions) -> list[torch.Tensor]:
     views = []
     for box, names in regions:
-        shard = next(n for n, held in enumerate(stock.layout.entries[names[0]].boxes) if held.contains(box))
-        views += [stock.view(Piece(name, shard, box, 0)) for name in names]
+        shard = next(
+            n for n, held in enumerate(shard_buffer.layout.entries[names[0]].boxes) if held.contains(box)
+        )
+        views += [shard_buffer.view(Piece(name, shard, box, 0)) for name in names]
     return views
 
 
@@ -90,7 +94,7 @@ def _checksums(snapshot: Snapshot, comparison: Comparison) -> list[list[int]] | 
         return None
     for regions in comparison.groups:
         parts = [(name, box) for box, names in regions for name in names]
-        views = zip(parts, _views(holding.stock, regions), strict=True)
+        views = zip(parts, _views(holding.shard_buffer, regions), strict=True)
         sums.append(
             [checksum(view, DTYPES[holding.layout.entries[part[0]].dtype], None) for part, view in views]
         )

@@ -33,7 +33,7 @@ class Snapshot:
         parts = ((name, box) for name, entry in layout.distinct.items() for box in entry.boxes)
         if isinstance(self.holding, Live) and not self.holding.unchanged(parts):
             return False
-        pairs = zip(self.holding.stock.flat(), other.holding.stock.flat(), strict=True)
+        pairs = zip(self.holding.shard_buffer.flat(), other.holding.shard_buffer.flat(), strict=True)
         return layout.digest == other.holding.layout.digest and all(
             checksum(ours, ours.dtype, None) == checksum(theirs, theirs.dtype, None) for ours, theirs in pairs
         )
@@ -84,7 +84,7 @@ class Snapshots:
             return None
         self.all.remove(victim)
         if not (victim.holding.loans or victim.holding.tainted):
-            return victim.holding.stock
+            return victim.holding.shard_buffer
         victim.let_go()  # its memory goes with its readers, and is never written again
         return None
 
@@ -97,7 +97,7 @@ class Snapshots:
             if isinstance(holding, Live) and not holding.unchanged((part.name, part.box) for part in parts):
                 raise Unreadable("it keeps no snapshot, and its weights have changed since it published them")
 
-        return Readable(lambda: holding.stock, check)
+        return Readable(lambda: holding.shard_buffer, check)
 
 
 def _harm(snapshot: Snapshot) -> tuple[int, float]:

@@ -99,14 +99,14 @@ class Applying:
                 raise
             state = "are as they were" if self.stamp else "are unusable until the next sync"
             raise PeerLost(f"the version could not be read, and the weights {state}: {error}") from None
-        self.target, self.written, self.live = target, offer, Live(target.stock)
+        self.target, self.written, self.live = target, offer, Live(target.shard_buffer)
         self.manifest, self.live.valid = fetched.manifest, self._lends and not streamed
         self.note(ApplyEvent.FINISH)
         return self.live
 
     def take_sample(self, target: Target) -> None:
         """Remember what the weights look like now. Runs on a worker."""
-        self._sampled = self._read(target.stock) if self._readable(target) else None
+        self._sampled = self._read(target.shard_buffer) if self._readable(target) else None
 
     def intact(self, target: Target) -> bool:
         """Whether they still look so, or cannot be looked at. Runs on a worker."""
@@ -134,13 +134,13 @@ class Applying:
         self.live = self.target = self._sample = None
 
     def _readable(self, target: Target) -> bool:
-        return not self.may_unmap or mapped(target.stock.flat())
+        return not self.may_unmap or mapped(target.shard_buffer.flat())
 
     def _changed(self, target: Target) -> float | None:
-        before, now = self._sampled, self._read(target.stock)
+        before, now = self._sampled, self._read(target.shard_buffer)
         return None if before is None or now is None else changed(before, now)
 
-    def _read(self, stock: ShardBuffer) -> Elements | None:
-        if self._sample is None or self._sample[0] is not stock:
-            self._sample = stock, Sample(list(stock.flat()))
+    def _read(self, shard_buffer: ShardBuffer) -> Elements | None:
+        if self._sample is None or self._sample[0] is not shard_buffer:
+            self._sample = shard_buffer, Sample(list(shard_buffer.flat()))
         return self._sample[1].read()

@@ -43,7 +43,7 @@ def readable(
         if isinstance(target.keeps, GroupView) and not (view and view.epoch == target.keeps.epoch):
             raise Unreadable("its group has changed, and it has not synced since")
 
-    def stock() -> ShardBuffer:
+    def shard_buffer() -> ShardBuffer:
         # Not the target's own, which still has the old tensor where the caller has put in another.
         found = Describer().describe(keeper.shards() if keeper else resolve(target.weights, rename=rename))
         if found.layout.digest != target.layout.digest:
@@ -52,4 +52,4 @@ def readable(
 
     check()
     held = Held(stamp, target.layout.digest, manifest=applying.manifest.digest if applying.manifest else b"")
-    return {held: Readable(stock, check, keeper.reading if keeper else contextlib.nullcontext)}
+    return {held: Readable(shard_buffer, check, keeper.reading if keeper else contextlib.nullcontext)}

@@ -41,7 +41,7 @@ class Destination:
             check_adapter(target.weights, self.rename, target.layout, manifest)
         seen = glance(target.weights)
         if seen and seen.signature == target.seen and not (target.moved() or any_gathered()):
-            return Ready(target.stock.one_for_each_device).wait
+            return Ready(target.shard_buffer.one_for_each_device).wait
         target.seen = None
         shards: Shards = resolve(target.weights, reshard=True, rename=self.rename)
         ready = Ready(shard.tensor for parts in shards.values() for shard in parts)
@@ -62,7 +62,7 @@ class Destination:
                 await result
         finally:
             self.in_hook = None
-        prepare = Ready(target.stock.flat()).wait
+        prepare = Ready(target.shard_buffer.flat()).wait
         with contextlib.suppress(Exception):  # weights that no longer fit are the next apply's to report
             prepare = self.preparation(target, None)
 

@@ -28,7 +28,7 @@ _RETRY, _LONGEST_RETRY = 0.01, 1.0
 _QUIET_SECONDS = 30.0  # without an inbox, before a call that waits for one says so in the log
 
 
-class Parcel(NamedTuple):
+class KeptItem(NamedTuple):
     """An item in the outbox's own memory."""
 
     tensors: dict[str, torch.Tensor]
@@ -50,7 +50,7 @@ class Delivering(Session):
         self.recorder = MemberRecorder(MemberOwner(self._id, f"outbox of group {group!r}"), self.token)
         self.max_bytes = 0  # until an inbox has said
         self._lock = threading.Lock()
-        self._kept: deque[Parcel] = deque()
+        self._kept: deque[KeptItem] = deque()
         self._cost = self._bytes = self._resent = 0
         # Counts of items, from the least advanced to the most. `_kept` starts at the first and ends at the last.
         self._settled = self._arrived = self._sent = self._added = 0
@@ -87,18 +87,18 @@ class Delivering(Session):
             self._id, name, group, self._end is not None, self._added, self._bytes, pending, self._resent
         )
 
-    def add(self, parcel: Parcel) -> bool:
+    def add(self, item: KeptItem) -> bool:
         """False if there is no room for it now."""
         with self._lock:
             self.check_usable()
-            if self._cost + parcel.cost > self.max_bytes:
+            if self._cost + item.cost > self.max_bytes:
                 return False
-            self._kept.append(parcel)
-            self._cost += parcel.cost
-            self._bytes += parcel.nbytes
+            self._kept.append(item)
+            self._cost += item.cost
+            self._bytes += item.nbytes
             self._added += 1
             if (end := self._end) and self._sent == self._added - 1:
-                if end.offer(end.prepare(parcel.tensors, parcel.meta)):
+                if end.offer(end.prepare(item.tensors, item.meta)):
                     self._sent += 1
                 else:
                     self._io.soon(self.changed.notify)
@@ -221,10 +221,10 @@ class Delivering(Session):
             if end.error:
                 raise copy.copy(end.error)
             with self._lock:  # `add` may have been in the middle of sending this one
-                parcel = self._kept[self._sent - self._settled] if self._sent < self._added else None
-            if parcel:
-                await end.send_in_turn(end.prepare(parcel.tensors, parcel.meta))
+                item = self._kept[self._sent - self._settled] if self._sent < self._added else None
+            if item:
+                await end.send_in_turn(end.prepare(item.tensors, item.meta))
                 with self._lock:
                     self._sent += 1
                 self.changed.notify()
-            del parcel
+            del item

@@ -10,7 +10,7 @@ from transport._link import LEASE, Settings, check_timeout
 from transport._runtime import check_cancelled, deadline_of, share_loop, within
 
 from ..._member import AsyncObject, Front, Joining, check_label, whole_number
-from .delivering import Delivering, Parcel
+from .delivering import Delivering, KeptItem
 from .traffic import OutboxStatistics
 
 
@@ -59,7 +59,7 @@ class Outbox(AsyncObject[Delivering]):
         bundle, deadline = Bundle(tensors), deadline_of(timeout)
         form, envelope = Form.of(bundle), msgspec.msgpack.encode((version, msgspec.Raw(encode_meta(meta))))
         form.check_frame(envelope)
-        cost, parcel = form.cost(envelope), None
+        cost, item = form.cost(envelope), None
         with core.recorder.operation("put", peer=core.peer, version=version, tensors=len(tensors)) as event:
             await check_cancelled()
             while True:
@@ -69,8 +69,8 @@ class Outbox(AsyncObject[Delivering]):
                         f"{core.max_bytes} for each outbox; split the item, or raise max_bytes= there"
                     )
                 if core.max_bytes:
-                    parcel = parcel or Parcel(bundle.host_copy(), envelope, form.nbytes, cost)
-                    if core.add(parcel):
+                    item = item or KeptItem(bundle.host_copy(), envelope, form.nbytes, cost)
+                    if core.add(item):
                         break
                 await self._front.io.call(lambda: core.room(cost, deadline, timeout))
             event.bytes = form.nbytes
