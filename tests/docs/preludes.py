@@ -19,7 +19,7 @@ import transport
 from rl_bridge.blocking import Coordinator, Publisher, Subscriber
 from tests.etcd import Etcd, free_ports
 from tests.procs import until
-from tests.rl_bridge import toy_engine
+from tests.rl_bridge.engines import toy_engine
 
 from . import pages
 

@@ -44,7 +44,7 @@ done
 
 step 150 "tests" -m pytest -m gpu -k "$chosen" -n 12 --dist worksteal --timeout 90 \
     --ignore tests/gpu/test_placement.py \
-    tests/gpu tests/transport/test_conformance.py tests/rl_bridge/tools/inspect/test_verify.py
+    tests/gpu tests/transport/backends/test_conformance.py tests/rl_bridge/tools/inspect/test_verify.py
 step 30 "a test that fills the GPU" -m pytest -m gpu tests/gpu/test_placement.py
 step 90 "benchmarks" -m bench.gpu --any-speed
 

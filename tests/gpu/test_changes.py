@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.gpu import rigs
-from tests.resilience.test_delta_codec import round_trip
+from tests.resilience.transfer.test_delta_codec import round_trip
 from tests.transport import samples
 from transport._runtime import Checksum, checksums
 from transport._runtime.cuda import changes, streams

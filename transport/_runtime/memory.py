@@ -16,6 +16,7 @@ import torch
 from . import descriptors
 from .cuda import ipc, pinning, streams
 from .errors import BackendUnavailable
+from .faults import fault_point
 
 log = logging.getLogger("transport")
 CPU = torch.device("cpu")
@@ -120,6 +121,7 @@ def _populate(address: int, nbytes: int) -> None:
     huge = True
     for start in range(address, address + nbytes, _POPULATED_AT_ONCE):
         size = min(_POPULATED_AT_ONCE, address + nbytes - start)
+        fault_point("memory.populating", size)
         if huge := huge and size == _POPULATED_AT_ONCE:
             host_view(start, size)[::_HUGE_PAGE].tobytes()  # a range with no page at all is left alone
             # After one refusal, the kernel would only compact memory in vain.

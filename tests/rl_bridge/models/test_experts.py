@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from resilience import LayoutError, split
 from rl_bridge import Shard, blocking, models
 from rl_bridge._weights import resolve
-from tests.rl_bridge.test_exact import job
+from tests.rl_bridge.sync.test_exact import job
 
 from . import tiny
 

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from rl_bridge import models
-from tests.rl_bridge.test_exact import job
+from tests.rl_bridge.sync.test_exact import job
 
 from . import sharded, tiny
 

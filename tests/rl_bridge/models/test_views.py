@@ -5,7 +5,7 @@ import torch
 
 from resilience import LayoutError, split
 from rl_bridge import models
-from tests.rl_bridge.test_exact import job
+from tests.rl_bridge.sync.test_exact import job
 
 from . import tiny
 

@@ -11,7 +11,7 @@ from resilience import LayoutError
 from rl_bridge import Shard
 from rl_bridge._weights import resolve
 from rl_bridge.blocking import Publisher
-from tests.rl_bridge.test_exact import job
+from tests.rl_bridge.sync.test_exact import job
 
 
 class Model(nn.Module):

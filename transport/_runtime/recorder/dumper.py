@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..faults import fault_point
 from .format import SUFFIX
 from .ring import BaseRecorder
 
@@ -39,16 +40,15 @@ class _File:
     size: int = 0
     written: float = -math.inf
     changed: float = 0.0
-    interval: float = 0.0
+    due_if_changed: float = -math.inf
+    due_anyway: float = -math.inf  # that it goes on writing shows that it is not frozen
 
     def due(self) -> float:
         if self.waiters:
             return -math.inf
         if self.urgent:
             return self.written + self.size / _URGENT_RATE
-        if self.changes != self.recorder.changes:
-            return self.written + min(max(_TICK, self.size / _BUSY_RATE), 2.0, self.interval)
-        return self.written + self.interval  # that it goes on writing shows that it is not frozen
+        return self.due_anyway if self.changes == self.recorder.changes else self.due_if_changed
 
 
 class Dumper:
@@ -124,11 +124,11 @@ class Dumper:
         waiting, last = len(file.waiters), recorder.closed
         if file.changes != recorder.changes:
             file.changes, file.changed = recorder.changes, now
-        file.interval = max(
+        interval = max(
             0.5, min(file.size / _IDLE_RATE, max(now - file.changed, file.size / _BUSY_RATE), 10.0)
         )
         try:
-            data = recorder.dump(file.interval)
+            data = recorder.dump(interval)
             file.size = len(data)
             _replace(file.path, data)
         except Exception as error:
@@ -142,6 +142,9 @@ class Dumper:
                 with contextlib.suppress(OSError):
                     _closed.popleft().unlink()
         file.written, self._writing_since = time.monotonic(), math.inf
+        file.due_if_changed = file.written + min(max(_TICK, file.size / _BUSY_RATE), 2.0, interval)
+        file.due_anyway = file.written + interval
+        fault_point("dump.written", file)
         for _ in range(len(file.waiters) if last else waiting):
             file.waiters.popleft().set_result(None)
 

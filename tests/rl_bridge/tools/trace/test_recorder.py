@@ -16,7 +16,8 @@ from rl_bridge import blocking
 from tests.procs import until
 from tests.rl_bridge.actors import everyone
 from tests.rl_bridge.tools.trace.rig import LONG, closed, named, trace
-from transport._runtime.recorder import dumper, format
+from transport._runtime import inject
+from transport._runtime.recorder import format
 from transport._runtime.recorder.format import Owner
 from transport._runtime.recorder.ring import Recorder
 
@@ -131,9 +132,12 @@ def test_dumps_come_at_intervals_and_a_reader_never_sees_half_of_one(job):
 
 
 @pytest.fixture
-def no_intervals(monkeypatch):
-    due = dumper._File.due
-    monkeypatch.setattr(dumper._File, "due", lambda f: due(f) if f.waiters or f.urgent else math.inf)
+def no_intervals():
+    def put_off(file):
+        file.due_anyway = file.due_if_changed = math.inf
+
+    with inject("dump.written", put_off):
+        yield
 
 
 def test_a_deadline_and_a_lost_peer_each_cause_a_dump(directory, no_intervals, job):
@@ -149,9 +153,12 @@ def test_a_deadline_and_a_lost_peer_each_cause_a_dump(directory, no_intervals, j
 UNHANDLED = """
 import math, sys, torch
 from rl_bridge import blocking
-from transport._runtime.recorder import dumper
+from transport._runtime import inject
 
-dumper._File.due = lambda file: -math.inf if file.waiters else math.inf
+def put_off(file):
+    file.written = file.due_anyway = file.due_if_changed = math.inf
+
+(armed := inject("dump.written", put_off)).__enter__()
 blocking.Publisher(sys.argv[1], lease=60).__enter__().publish({"w": torch.ones(1)}, version=3)
 raise MemoryError("in the optimizer")
 """

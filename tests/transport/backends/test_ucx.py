@@ -27,12 +27,11 @@ import transport
 from tests import ROOT
 from tests.fault_points import arm, tune
 from tests.procs import until
+from tests.transport import samples
 from transport._link import registry
 from transport.backends import Payload, _rdma
 from transport.backends._ucx import Ucx, library
 from transport.backends._ucx.listener import UcxListener
-
-from . import samples
 
 MIB = 1 << 20
 both_paths = pytest.mark.parametrize("env", [{"UCX_TLS": "all"}, {}], ids=["shared-memory", "tcp"])

@@ -1,6 +1,6 @@
 """Outboxes that are killed, frozen and cut off at random while an inbox checks every item.
 
-python -m tests.rl_bridge.rollouts.soak [ITEMS] [SEED]
+python -m tests.rl_bridge.job.rollouts.soak [ITEMS] [SEED]
 """
 
 import collections
@@ -122,7 +122,7 @@ def soak(items, seed, *, senders=4, every=1000):
 
 
 if __name__ == "__main__":
-    from tests.rl_bridge.rollouts import soak as module  # children cannot import __main__'s functions
+    from tests.rl_bridge.job.rollouts import soak as module  # children cannot import __main__'s functions
 
     torch.set_num_threads(1)
     arguments = [int(argument) for argument in sys.argv[1:]]

@@ -10,10 +10,9 @@ import pytest
 import torch
 
 import transport
+from tests.transport import samples
 from tests.transport.local import MIB, channel, full
 from transport._runtime import inject
-
-from . import samples
 
 pytestmark = pytest.mark.anyio
 

@@ -13,7 +13,7 @@ from rl_bridge._engines import LOOK
 from rl_bridge._engines.geometry import locate
 from rl_bridge.blocking import Publisher
 from rl_bridge.vllm import Replicas
-from tests.rl_bridge.toy_engine import ToyModel, ToyServer
+from tests.rl_bridge.engines.toy_engine import ToyModel, ToyServer
 
 
 def _twice(self, p, w):

@@ -13,8 +13,8 @@ from rl_bridge.blocking import Publisher
 from rl_bridge.vllm import PushFailed, Replicas
 from tests.etcd import free_ports
 from tests.procs import times_out_saying, until
+from tests.rl_bridge.engines.toy_engine import Toy, ToyModel, ToyServer, checkpoint
 from tests.rl_bridge.tools.inspect.commands import verify_briefly
-from tests.rl_bridge.toy_engine import Toy, ToyModel, ToyServer, checkpoint
 from transport import BackendUnavailable
 from transport._runtime import inject
 

@@ -15,7 +15,7 @@ from rl_bridge import blocking
 from rl_bridge._job import survey
 from tests.etcd import Certificates, free_address
 from tests.procs import times_out_saying, until
-from tests.rl_bridge.rollouts.soak import soak
+from tests.rl_bridge.job.rollouts.soak import soak
 from tests.rl_bridge.tools.inspect.commands import run, status
 from tests.rl_bridge.tools.trace.rig import closed
 from tests.transport import samples

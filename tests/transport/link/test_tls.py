@@ -18,13 +18,12 @@ from rl_bridge import blocking
 from tests import ROOT
 from tests.etcd import Certificates
 from tests.rl_bridge.actors import Cluster, blank, everyone
-from tests.rl_bridge.test_doctor import doctor
+from tests.rl_bridge.tools.test_doctor import doctor
+from tests.transport import samples
 from tests.transport.local import MIB, channel, full, still_serves
 from tests.transport.wires import damaged, flip, proxy, raises
 from transport import AuthError
 from transport._link import registry, sockets, tls
-
-from . import samples
 
 pytestmark = pytest.mark.anyio
 CERT, KEY, CA = "RL_BRIDGE_TLS_CERT", "RL_BRIDGE_TLS_KEY", "RL_BRIDGE_TLS_CA"

@@ -13,9 +13,8 @@ import pytest
 import torch
 
 import transport
+from tests.transport import samples
 from tests.transport.cases import CASES
-
-from . import samples
 
 MIB = 1 << 20
 LARGE = 512 * MIB  # of untouched pages, so it is slow to fill and cheap to abandon

@@ -2,15 +2,16 @@ import mmap
 
 import psutil
 
-from transport._runtime import memory as _memory
+from tests.fault_points import arm
+from transport._runtime import Buffer
 
 
 def _allocate(parent, nbytes):
-    sizes, flags, madvise, real = [], [], _memory._libc.madvise, mmap.mmap
-    _memory._libc.madvise = lambda at, size, advice: sizes.append(size.value) or madvise(at, size, advice)
+    sizes, flags, real = [], [], mmap.mmap
+    arm("memory.populating", sizes.append)
     mmap.mmap = lambda *args, **options: flags.append(options.get("flags", 0)) or real(*args, **options)
     before = psutil.Process().memory_info().shared
-    buffer = _memory.Buffer(nbytes, shared=True)
+    buffer = Buffer(nbytes, shared=True)
     return sizes, flags, psutil.Process().memory_info().shared - before, buffer.tensor.nbytes
 
 
