@@ -50,17 +50,18 @@ def run_blocking(call: Coroutine[Any, Any, T]) -> T:
     Raised at just any line, it could cut a message in two, leave work running unseen on the I/O thread, or
     leave a future's lock held for good. A handler that the program has installed stays in place.
     """
-    outer, main = here.blocking, threading.current_thread() is threading.main_thread()
+    outer = here.blocking, here.interruptible  # a signal handler may make a call while another waits
+    main = threading.current_thread() is threading.main_thread()
     if held := main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, here.press_ctrl_c)
     try:
-        here.blocking = True
+        here.blocking, here.interruptible = True, False
         call.send(None)
     except StopIteration as done:
         result: T = done.value
         return result
     finally:
-        here.blocking = outer
+        here.blocking, here.interruptible = outer
         if held:
             signal.signal(signal.SIGINT, signal.default_int_handler)
         here.check_ctrl_c()
@@ -99,14 +100,12 @@ async def readable(fd: int, deadline: float) -> None:
 
 async def finished(future: Future[Any], deadline: float = math.inf, *, shield: bool = False) -> None:
     """Wait for a future that another thread completes. With `shield`, a cancellation waits too."""
-    if future.done():
-        return
-    if here.blocking:
+    if here.blocking:  # even if it is done: a Ctrl-C that is held must come while the result can be put back
         done = threading.Lock()  # an interrupted wait on the future itself could leave its condition held
         done.acquire()
         future.add_done_callback(lambda _: done.release())
         _block(lambda seconds: done.acquire(timeout=seconds), deadline, shield)
-    else:
+    elif not future.done():
         await _suspend(_waiter_for(future), deadline, shield)
 
 

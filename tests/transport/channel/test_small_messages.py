@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import transport
+from tests.fault_points import once
 from tests.procs import until
 from tests.transport import samples
 from tests.transport.local import MIB, channel, full
@@ -225,3 +226,53 @@ def _interrupt_calls(parent):
 
 def test_ctrl_c_cancels_a_blocking_call_and_leaves_the_channel_usable(spawn):
     assert spawn(_interrupt_calls).recv() == "next"
+
+
+def _interrupt_calls_that_have_just_ended(parent):
+    def press_next():
+        once("call.sent", lambda: (signal.raise_signal(signal.SIGINT), time.sleep(0.1)))
+        return pytest.raises(KeyboardInterrupt)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with transport.blocking.listen() as listener, transport.blocking.connect(listener.address) as sender:
+        sender.send({"w": full(MIB, 7)}, "kept")
+        sender.flush()
+        with press_next():
+            listener.accept()
+        with listener.accept(timeout=5) as receiver:
+            with press_next():
+                receiver.recv({"w": full(MIB, 0)})  # a worker copies it
+            return receiver.recv(timeout=5).meta
+
+
+def test_ctrl_c_before_a_call_ends_loses_neither_a_sender_nor_a_message(spawn):
+    assert spawn(_interrupt_calls_that_have_just_ended).recv() == "kept"
+
+
+def _interrupt_after_a_handler(parent):
+    handled = threading.Event()
+
+    def press():
+        until(lambda: signal.getsignal(signal.SIGINT) is not signal.default_int_handler)  # the call has begun
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        handled.wait()
+        time.sleep(0.05)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    def handler(*_):
+        with contextlib.suppress(TimeoutError):
+            other.recv(timeout=0.01)
+        handled.set()
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGUSR1, handler)
+    with _blocking_channel() as (_, receiver), _blocking_channel() as (_, other):
+        threading.Timer(0.05, press).start()
+        start = time.monotonic()
+        with pytest.raises(KeyboardInterrupt):
+            receiver.recv(timeout=10)
+        return time.monotonic() - start < 10
+
+
+def test_ctrl_c_still_ends_a_wait_during_which_a_signal_handler_has_made_a_call(spawn):
+    assert spawn(_interrupt_after_a_handler).recv()
