@@ -33,6 +33,14 @@ class TensorSpec(msgspec.Struct):
     shape: tuple[Annotated[int, msgspec.Meta(ge=0, lt=1 << 40)], ...]
 
 
+def weights_in(folder: Path) -> list[Path]:
+    """A folder's index or its safetensors files. transformers too takes the single file before the index."""
+    for name in SINGLE, INDEX:
+        if (folder / name).is_file():
+            return [folder / name]
+    return sorted(folder.glob("[!.]*.safetensors.index.json")) or sorted(folder.glob("[!.]*.safetensors"))
+
+
 def is_json(path: Path) -> bool:
     """By content where the name does not tell, as in the hub's cache."""
     if path.suffix.lower() in (".json", ".safetensors"):

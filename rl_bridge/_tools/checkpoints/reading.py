@@ -8,7 +8,7 @@ import msgspec
 import torch
 from safetensors import SafetensorError, safe_open
 
-from .files import INDEX, SINGLE, is_json, json_object, weight_map
+from .files import INDEX, is_json, json_object, weight_map, weights_in
 
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight")
 
@@ -56,10 +56,7 @@ def _locate(source: str) -> Path:
         path = _download(source)
     if not path.is_dir():
         return path
-    for name in SINGLE, INDEX:  # in the order in which transformers looks
-        if (path / name).is_file():
-            return path / name
-    found = sorted(path.glob("*.safetensors.index.json")) or sorted(path.glob("*.safetensors"))
+    found = weights_in(path)
     if len(found) == 1 and "-of-" not in found[0].name:
         return found[0]
     if found:

@@ -111,9 +111,7 @@ def _paths(source: str, stored: dict[str, TensorSpec]) -> list[Path]:
     except OSError as error:
         raise ValueError(f"cannot read {source}: {error.strerror}") from None
     if folder:
-        index = path / files.INDEX
-        weights = [index] if index.exists() else sorted(path.glob("[!.]*.safetensors"))
-        if found := [*path.glob("config.json"), *weights]:
+        if found := [*path.glob("config.json"), *files.weights_in(path)]:
             return found
         raise ValueError(f"the folder {source} has neither a config.json nor safetensors files")
     if exists:

@@ -15,6 +15,7 @@ from resilience._layout.layout import ShardLayout
 from resilience._layout.manifest import merge
 from resilience._layout.planner import everything, plan
 from rl_bridge import models
+from rl_bridge._tools.checkpoints.reading import Checkpoint
 from rl_bridge._tools.cli import app
 from rl_bridge._tools.plan import text
 from rl_bridge._tools.plan.model import build, load
@@ -240,3 +241,23 @@ def test_bad_input_is_named(tmp_path, content, options, message):
 def test_bits_and_bytes_are_told_apart():
     rates = ["8Gbit", "8 gbps", "8Gb/s", "1GB/s", "1000 MBps", "1GiB/s"]
     assert [text.rate(rate) for rate in rates] == [1e9] * 5 + [2**30]
+
+
+@pytest.mark.parametrize(
+    ("index", "single", "chosen"),
+    [
+        ("model.safetensors.index.json", True, "single"),
+        (None, True, "single"),
+        ("model.safetensors.index.json", False, "listed"),
+        ("other.safetensors.index.json", False, "listed"),
+    ],
+)
+def test_plan_and_publish_choose_the_same_files_of_a_folder(tmp_path, index, single, chosen):
+    save_file({"listed": torch.zeros(2)}, tmp_path / "model-00001-of-00001.safetensors")
+    save_file({"stray": torch.zeros(2)}, tmp_path / "consolidated.safetensors")
+    if index:
+        listing = {"weight_map": {"listed": "model-00001-of-00001.safetensors"}}
+        (tmp_path / index).write_text(json.dumps(listing))
+    if single:
+        save_file({"single": torch.zeros(2)}, tmp_path / "model.safetensors")
+    assert list(load([str(tmp_path)]).tensors) == list(dict(Checkpoint(str(tmp_path)))) == [chosen]
