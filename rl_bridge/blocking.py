@@ -121,8 +121,7 @@ class Subscriber(BlockingObject[_subscriber.Subscriber]):
         return Staged(drive(self._inner.fetch(min_version, timeout=timeout)))
 
     def poll(self) -> Staged | None:
-        staged = drive(self._inner.poll())
-        return Staged(staged) if staged else None
+        return drive(self._inner._poll(Staged))
 
     def __iter__(self) -> Iterator[int]:
         with contextlib.suppress(RunFinished):

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -22,6 +22,8 @@ from .elastic_weights import GroupView, WeightOptions
 from .staged import Destination, Staged
 from .state import ApplyEvent
 from .subscribing import Subscribing
+
+S = TypeVar("S")
 
 
 class Subscriber(AsyncObject[Subscribing]):
@@ -162,25 +164,7 @@ class Subscriber(AsyncObject[Subscribing]):
 
     async def poll(self) -> Staged | None:
         """Fetch in the background from now on. The nth call gives the same answer on every rank of the group."""
-        core = self._front.core
-        undo: list[Callable[[], None]] = []
-
-        async def poll() -> Staged | None:
-            if offer := core.abandoned():
-                undo.append(lambda: core.unsettled.watch(None))
-            else:
-                offer = await core.poll()
-                undo.append(lambda: core.take_back(offer))
-            return self._stage(offer) if offer else None
-
-        try:
-            staged = await self._front.call(poll)
-            fault_point("poll.returning", staged)
-            return staged
-        except BaseException:  # Ctrl-C or a cancellation, which may come after the work is done
-            for step in undo:
-                self._front.soon(step)
-            raise
+        return await self._poll(lambda staged: staged)
 
     def invalidate(self) -> None:
         """Say that the weights were discarded or overwritten, so that the next sync writes them again."""
@@ -190,6 +174,28 @@ class Subscriber(AsyncObject[Subscribing]):
 
     def statistics(self) -> Statistics:
         return (self._front.last or self._front.core).statistics()
+
+    async def _poll(self, wrap: Callable[[Staged], S]) -> S | None:
+        """`wrap` runs in here, since Ctrl-C in a call after this one would leave the offer open and unseen."""
+        core = self._front.core
+        undo: list[Callable[[], None]] = []
+
+        async def poll() -> S | None:
+            if offer := core.abandoned():
+                undo.append(lambda: core.unsettled.watch(None))
+            else:
+                offer = await core.poll()
+                undo.append(lambda: core.take_back(offer))
+            return wrap(self._stage(offer)) if offer else None
+
+        try:
+            staged = await self._front.call(poll)
+            fault_point("poll.returning", staged)
+            return staged
+        except BaseException:  # Ctrl-C or a cancellation, which may come after the work is done
+            for step in undo:
+                self._front.soon(step)
+            raise
 
     def _stage(self, offer: Offer) -> Staged:
         core = self._front.core

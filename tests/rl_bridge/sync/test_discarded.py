@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import mmap
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -221,6 +222,25 @@ def test_ctrl_c_as_poll_returns_loses_nothing(url):
             until(subscriber.poll)
         assert any(entry.locals.get("staged") for entry in caught.traceback)  # so it is not garbage
         assert subscriber.poll().apply() == 1
+    assert same(weights, 1)
+
+
+def test_ctrl_c_at_the_first_call_after_a_poll_has_its_version_loses_nothing(url):
+    def interrupt(frame, event, argument):
+        if event == "call":  # where Python runs a signal's handler
+            raise KeyboardInterrupt
+
+    weights, staged, kept = model(0), None, []
+    with Subscriber(url, weights) as subscriber, Publisher(url) as publisher:
+        publisher.publish(model(1), 1)
+        with inject("poll.returning", lambda staged: staged and sys.setprofile(interrupt)):
+            try:
+                staged = until(subscriber.poll)
+            except KeyboardInterrupt as error:
+                kept.append(error)  # as a notebook does, with all that its frames hold
+            finally:
+                sys.setprofile(None)
+        assert (staged or subscriber.poll()).apply() == 1
     assert same(weights, 1)
 
 
