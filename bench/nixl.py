@@ -124,14 +124,17 @@ def _round(source: Child, reader: Child, version: int) -> float:
 
 def _rows(name: str, env: dict[str, str], runs: _Runs) -> Iterator[Row]:
     """The two take turns on every round, since a machine's speed drifts within seconds."""
-    spinning, reader = _pair(runs, _bare_source, _bare_reader, env | _TUNED | {"NIXL_LOG_LEVEL": "WARN"})
-    pair, ours, bare = _pair(runs, _trainer, _generator, env), [], []
-    for version in range(1, 1 + _WARM_UP + _ROUNDS):
-        bare.append(_round(spinning, reader, version))
-        os.kill(spinning.pid, signal.SIGSTOP)
-        ours.append(_round(*pair, version))
-        os.kill(spinning.pid, signal.SIGCONT)
-    runs.supervisor.kill_all()
+    ours, bare = [], []
+    try:
+        spinning, reader = _pair(runs, _bare_source, _bare_reader, env | _TUNED | {"NIXL_LOG_LEVEL": "WARN"})
+        pair = _pair(runs, _trainer, _generator, env)
+        for version in range(1, 1 + _WARM_UP + _ROUNDS):
+            bare.append(_round(spinning, reader, version))
+            os.kill(spinning.pid, signal.SIGSTOP)
+            ours.append(_round(*pair, version))
+            os.kill(spinning.pid, signal.SIGCONT)
+    finally:
+        runs.supervisor.kill_all()
     ours, bare = ours[_WARM_UP:], bare[_WARM_UP:]
     runs.seconds |= {f"{name}: fetch": ours, f"{name}: bare": bare}
     rate, best = (runs.nbytes / statistics.median(seconds) / 1e9 for seconds in (ours, bare))

@@ -105,7 +105,7 @@ def test_what_is_no_gpu_is_an_error(device):
 
 def test_a_missing_package_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "pynvml", None)
-    with pytest.raises(ImportError, match=r"rl-bridge\[power\]"):
+    with pytest.raises(ImportError, match=r"\.\[power\]"):
         NvmlPower(OURS)
 
 
