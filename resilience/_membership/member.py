@@ -213,7 +213,7 @@ class Membership(Session):
             await self.server.open(self._address or sockets.join(store.local_host, 0))
             self.me = replace(self.me, address=self.server.address)
             self.tasks.start(self._renew)
-        while not (self.me.id in roster.members and await store.renew(self._lease_id)):
+        while not (self.me.id in roster.members and await self._lease_stands(store)):
             due = roster.revision + 1
             if self.me.id not in roster.members:
                 due = await self._register(store, roster) or due
@@ -228,6 +228,11 @@ class Membership(Session):
         self._hear(News.REGISTERED)
         self._renewed = time.monotonic()
         self._probed, self._reformed = -1, None
+
+    async def _lease_stands(self, store: Store) -> bool:
+        """False also for an answer so late that the lease may have ended since."""
+        asked = time.monotonic()
+        return await store.renew(self._lease_id) and time.monotonic() - asked < self.lease
 
     async def _register(self, store: Store, roster: Roster) -> int | None:
         self._tick()
