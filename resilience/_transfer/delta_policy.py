@@ -15,22 +15,25 @@ class DeltaChoice:
     def __init__(self) -> None:
         self.deltas = True  # for the next read
         self._seconds: dict[bool, deque[float]] = {way: deque(maxlen=2) for way in (False, True)}
+        self._sure = False  # that the first tries have not misled it
         self._streak = 0  # reads since the slower way was last timed
 
     def timed(self, seconds: float, *, deltas: bool, saved: bool) -> None:
         """Note a read of the whole route, from its request until the reader had it, and if it `saved` any bytes."""
         self._seconds[deltas].append(seconds)
         # A delta that saves nothing cannot be faster, whatever a slow first read has suggested.
-        if not self._seconds[not deltas] or (deltas and not saved):
+        useless = deltas and not saved
+        self._sure |= useless
+        if useless or not self._seconds[not deltas]:
             self.deltas, self._streak = not deltas, 0
             return
         best = {way: min(times) for way, times in self._seconds.items()}
         faster = best[True] < best[False]
         ratio = best[not faster] / best[faster]
         self._streak = self._streak + 1 if deltas == faster else 0
-        unsure = len(self._seconds[not faster]) < 2 and ratio < _CLEARLY
+        self._sure |= len(self._seconds[not faster]) > 1 or ratio >= _CLEARLY
         due = self._streak >= _PATIENCE * (ratio - 1)
-        self.deltas = faster != (unsure or due)
+        self.deltas = faster != (due or not self._sure)
 
 
 class DeltaPolicy:

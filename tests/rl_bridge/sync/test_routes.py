@@ -232,3 +232,11 @@ def test_a_slow_first_read_does_not_keep_auto_on_deltas_that_save_nothing():
         ways.append(choice.deltas)
         choice.timed(1.2 if choice.deltas else 1.0, deltas=choice.deltas, saved=False)
     assert 0 < sum(ways) <= 12
+
+
+def test_two_slow_deltas_do_not_undo_a_clear_choice():
+    choice = DeltaChoice()
+    choice.timed(1.0, deltas=False, saved=False)
+    for seconds in 0.1, 0.1, 0.3, 0.3, 0.1:
+        choice.timed(seconds, deltas=True, saved=True)
+        assert choice.deltas
