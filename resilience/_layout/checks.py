@@ -38,7 +38,7 @@ def check(wanted: ShardLayout, manifest: ShardLayout) -> Needs:
     """Raise a LayoutError for the first misfit."""
     published, fitting = manifest.entries, set[object]()
     for name, want in wanted.distinct.items():
-        found = [published[alias] for alias in wanted.names[name] if alias in published]
+        found = [published[alias] for alias in wanted.names_of(name) if alias in published]
         if not found:
             text = f"no trainer rank publishes {name!r}; the nearest names are {_nearest(name, published)}"
             raise LayoutError(text + _ORPHAN if _seems_renamed(name, wanted, manifest) else text, name)
@@ -63,18 +63,18 @@ def needs(wanted: ShardLayout, manifest: ShardLayout) -> Needs:
             continue
         missing[name] = want.boxes
         tensors: dict[str, str] = {}  # each published tensor behind the destination, to its name here
-        for alias in wanted.names[name]:
+        for alias in wanted.names_of(name):
             if alias in published:
                 tensors.setdefault(published[alias].alias_of or alias, alias if tensors else name)
         for original, key in tensors.items():
             missing[key] = want.boxes
-            if manifest.names[original] != [key]:
-                sources[key] = tuple(manifest.names[original])
+            if (names := manifest.names_of(original)) != (key,):
+                sources[key] = names
     only_from = manifest.notes.only_from
     return Needs(
         missing,
         sources,
-        {alias: only_from[name] for name in only_from for alias in manifest.names[name]},
+        {alias: only_from[name] for name in only_from for alias in manifest.names_of(name)},
         {key: wanted.entries[key].alias_of or key for key in missing if key not in wanted.distinct},
     )
 

@@ -169,13 +169,18 @@ class ShardLayout:
         """The entries that have memory of their own."""
         return {name: entry for name, entry in self.entries.items() if entry.alias_of is None}
 
+    def names_of(self, name: str) -> tuple[str, ...]:
+        """All the names of a distinct entry, its own first."""
+        return name, *self._aliases.get(name, ())
+
     @functools.cached_property
-    def names(self) -> dict[str, list[str]]:
-        """All the names of each distinct entry, its own first."""
-        names: dict[str, list[str]] = {name: [] for name in self.distinct}
+    def _aliases(self) -> dict[str, list[str]]:
+        originals = [kind.alias_of for kind in self.entries.kinds]
+        aliases: dict[str, list[str]] = {}
         for name, number in zip(self.entries, self.entries.index.tolist(), strict=True):
-            names[self.entries.kinds[number].alias_of or name].append(name)
-        return names
+            if (original := originals[number]) is not None:
+                aliases.setdefault(original, []).append(name)
+        return aliases
 
     @functools.cached_property
     def nbytes(self) -> int:

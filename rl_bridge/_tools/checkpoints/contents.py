@@ -64,7 +64,7 @@ def _held(
     listed, found, lacking = offers(trainer | generators, manifest.entries), [], []
     quantised = any(kind.itemsize == 1 and kind.dtype != "bool" for kind in manifest.entries.kinds)
     for name, entry in manifest.distinct.items():
-        held = [item for alias in manifest.names[name] for item in listed[alias].kinds.items()]
+        held = [item for alias in manifest.names_of(name) for item in listed[alias].kinds.items()]
         dtypes = [entry.dtype, *dict.fromkeys(kind.dtype for _, kind in held)]
         plain = DTYPES[entry.dtype].is_floating_point and entry.itemsize > 1
         for choice in (
