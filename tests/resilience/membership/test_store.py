@@ -217,6 +217,24 @@ async def test_a_watch_survives_compaction(etcd):
 
 
 @on_engine
+async def test_a_watch_that_falls_silent_on_a_node_that_answers_is_replaced(etcd):
+    url, silenced = etcd.url("silent"), []
+
+    def silence(path, request):
+        if path == "watch" and not silenced:
+            silenced.append(request)
+            request["create_request"]["start_revision"] += 1 << 40
+
+    with inject("etcd.request", silence):
+        async with opened(url, lease=1.5) as m:
+            await m.store.commit(Txn({"first": Put(b"1")}))
+            with anyio.fail_after(15):
+                assert await m.write({"second": Put(b"2")}) == {"first": b"1", "second": b"2"}
+            assert silenced
+            assert [changes.reset for changes in m.seen] == [True] + [False] * (len(m.seen) - 1)
+
+
+@on_engine
 async def test_a_renewal_that_a_frozen_node_passes_on_late_does_not_end_the_lease(etcd):
     url, (node,), held_up = etcd.url("late"), etcd.nodes, []
 

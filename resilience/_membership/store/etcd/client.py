@@ -13,6 +13,8 @@ from ..base import QUIET, Record, Store, StoreChanges, Txn
 from .gateway import Answer, Gateway, NoSuchLease, Pair, choose
 from .url import Location
 
+_QUIET_WATCH = 3  # times the patience with a request
+
 
 class EtcdClient(Store):
     """All of a store on etcd but its leases: transactions and watches."""
@@ -93,7 +95,7 @@ class EtcdClient(Store):
         return answer
 
     async def _ping(self) -> None:
-        """A silent watch looks like a quiet one. A member's renewals leave this nothing to do."""
+        """Notices a frozen node, whose watch is only quiet. A member's renewals leave this nothing to do."""
         while True:
             if (rest := self._heard + self._patience * 0.75 - time.monotonic()) > 0:
                 await anyio.sleep(rest)
@@ -103,18 +105,32 @@ class EtcdClient(Store):
     async def _watch(self, keys: dict[str, bytes], deliver: Callable[[StoreChanges], None]) -> None:
         while True:
             contents = await self._call("kv/range", keys)
+            seen: int | None = contents.header.revision
             deliver(StoreChanges(contents.header.revision, self._records(contents.kvs), reset=True))
-            request = {"create_request": keys | {"start_revision": contents.header.revision + 1}}
+            while seen is not None:
+                seen = await self._follow(keys, seen, deliver)
+
+    async def _follow(
+        self, keys: dict[str, bytes], seen: int, deliver: Callable[[StoreChanges], None]
+    ) -> int | None:
+        """Deliver what comes after a revision, and return the last one, or None if that history is gone.
+
+        A stream that has died unnoticed looks like a quiet one, so a quiet one is given up.
+        """
+        request = {"create_request": keys | {"start_revision": seen + 1}}
+        with anyio.move_on_after(_QUIET_WATCH * self._patience) as quiet:
             async with contextlib.aclosing(self._gateway.stream("watch", request)) as stream:
                 async for message in stream:
                     if message.compact_revision:
-                        break  # the history that it needs is gone, so start again from the present
+                        return None
                     if message.canceled:
                         raise PeerLost(f"{self._name} ended the watch: {message.cancel_reason}")
                     if pairs := [event.kv for event in message.events]:
-                        deliver(StoreChanges(pairs[-1].mod_revision, self._records(pairs)))
-                else:
-                    raise PeerLost(f"{self._name} ended the watch")
+                        seen = pairs[-1].mod_revision
+                        deliver(StoreChanges(seen, self._records(pairs)))
+                        quiet.deadline = anyio.current_time() + _QUIET_WATCH * self._patience
+            raise PeerLost(f"{self._name} ended the watch")
+        return seen
 
     def _records(self, pairs: list[Pair]) -> dict[str, Record | None]:
         return {
