@@ -143,7 +143,7 @@ def layout(rng):
             spans = zip(box.offset, box.shape, entry.shape, strict=True)
             assert all(0 <= at <= at + count <= size for at, count, size in spans)
     assert decoded.nbytes == sum(b.numel * e.itemsize for e in decoded.distinct.values() for b in e.boxes)
-    assert sum(map(len, decoded.names.values())) == len(decoded.entries)
+    assert sum(len(decoded.names_of(name)) for name in decoded.distinct) == len(decoded.entries)
     assert ShardLayout.decode(decoded.encoded).digest == decoded.digest
 
 
