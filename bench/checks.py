@@ -15,7 +15,6 @@ from rl_bridge._tools.bench.sync.measure import measure
 from rl_bridge._tools.bench.sync.ours import bridge
 from rl_bridge._tools.bench.sync.rank import Rank, Sync
 from rl_bridge._tools.bench.sync.workload import Workload, of_model
-from rl_bridge._tools.procs import Supervisor
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -76,10 +75,7 @@ def main() -> None:
     parser = harness.parser("bench checks", __doc__, ROWS)
     parser.add_argument("--rounds", type=int, default=60, help="timed syncs for each row, half with samples")
     args = parser.parse_args()
-    with Supervisor([__name__]) as supervisor:
-        bench = Bench(supervisor, args.rounds)
-        rows = harness.measured(ROWS, args.only, bench)
-    harness.conclude(f"{_MODEL} over shared memory", rows, bench.runs, as_json=args.json)
+    harness.run(args, f"{_MODEL} over shared memory", ROWS, rounds=args.rounds, preload=[__name__])
 
 
 if __name__ == "__main__":

@@ -5,20 +5,17 @@ connections, agreement and tracking. Only the data is left out: a fetch ends at 
 See docs/benchmarks-features.md.
 """
 
-import argparse
-import contextlib
-import json
-import math
-import multiprocessing
+import functools
 import resource
 import statistics
-import sys
 import time
 from collections import Counter as Counts
 
 import anyio
 import psutil
+from rich.table import Column, Table
 
+from bench import harness
 from resilience._agreement.messages import Order, Outcome, Phase, Status
 from resilience._agreement.rank import Rank
 from resilience._agreement.trainer import Counter, Published, Tally
@@ -29,10 +26,13 @@ from resilience._membership.roster import Roster
 from resilience._membership.store import embedded
 from resilience._membership.team import Team
 from rl_bridge._publisher.tracking import Tracking
+from rl_bridge._tools.bench.harness import Bench
+from rl_bridge._tools.bench.report import Row
+from rl_bridge._tools.procs import Supervisor, ask, gather
 from rl_bridge.blocking import Coordinator
 from transport._link import wire
 from transport._link.connection import LEASE, Connection
-from transport._runtime.io_thread import IoThread
+from transport._runtime import IoThread, together
 
 GROUP = 8
 DIGEST = bytes(16)
@@ -179,161 +179,138 @@ class Generator(Simulated):
         self.react()
 
 
-def host(pipe, url, seats):
-    """One process's share of the members. It answers each command with its counts and its members' faults."""
-    count_traffic()
-    engine, members, faults = IoThread.acquire(), [], {}
-    for team, rank, size in seats:
-        members.append(
+class Host:
+    """One process's share of the members."""
+
+    def __init__(self, parent, url, seats):
+        count_traffic()
+        self.io = IoThread.acquire()
+        self.members = [
             (Trainer if team == TRAINER else Generator)(url, MemberRecord(new_id(), team, rank, size))
-        )
+            for team, rank, size in seats
+        ]
 
-    async def one(member, command, args):
-        try:
-            with anyio.fail_after(PATIENCE):
-                await getattr(member, command)(*args)
-            member.membership.check()
-        except Exception as error:
-            faults.setdefault(member.membership.me.label, repr(error))
+    def run(self, command, *args):
+        """Every member takes this step at once."""
 
-    async def everyone(command, *args):
-        async with anyio.create_task_group() as group:
-            for member in members if command != "count" else ():
-                group.start_soon(one, member, command, args)
-        for member in members:
-            if member.membership.error or member.membership.me.settling:
-                faults.setdefault(
-                    member.membership.me.label, repr(member.membership.error or "lost its lease")
-                )
-        return counts.copy(), faults
+        async def one(member):
+            try:
+                with anyio.fail_after(PATIENCE):
+                    await getattr(member, command)(*args)
+            except Exception as error:
+                raise RuntimeError(f"{member.membership.me.label}: {error!r}") from error
 
-    while True:
-        pipe.send(engine.call_blocking(lambda command=pipe.recv(): everyone(*command)))  # noqa: B008
+        self.io.call_blocking(lambda: together(functools.partial(one, member) for member in self.members))
+
+    def count(self):
+        """The traffic so far, if no member has been dropped."""
+
+        async def look():
+            for membership in (member.membership for member in self.members):
+                if membership.error or membership.me.settling:
+                    raise RuntimeError(f"{membership.me.label}: {membership.error or 'lost its lease'}")
+            return dict(counts)
+
+        return self.io.call_blocking(look)
 
 
-def coordinate(pipe):
+def coordinate(parent):
     with Coordinator() as coordinator:
-        pipe.send(coordinator.url)
-        pipe.recv()
+        parent.send(coordinator.url)
+        parent.recv()
 
 
-@contextlib.contextmanager
-def processes():
-    context, started = multiprocessing.get_context("fork"), []
-
-    def start(function, *args):
-        ours, theirs = context.Pipe()
-        started.append(context.Process(target=function, args=(theirs, *args), daemon=True))
-        started[-1].start()
-        theirs.close()
-        return ours, psutil.Process(started[-1].pid)
-
-    try:
-        yield start
-    finally:
-        for process in reversed(started):
-            process.kill()
-        for process in started:
-            process.join()
-
-
-def measure(size, versions, hosts, hold):
+def measure(supervisor, size, options):
     trainers = size // 4
     groups = (size - trainers) // GROUP
     seats = [(TRAINER, rank, trainers) for rank in range(trainers)]
     seats += [(f"gen-{group}", rank, GROUP) for group in range(groups) for rank in range(GROUP)]
-    with processes() as start:
-        pipe, coordinator = start(coordinate)
-        url = pipe.recv()
-        pipes, workers = zip(*(start(host, url, seats[at::hosts]) for at in range(hosts)), strict=True)
-        faults = {}
 
-        def cpu(*watched):
-            return sum(sum(process.cpu_times()[:2]) for process in watched)
+    def cpu(*children):
+        return sum(sum(psutil.Process(child.pid).cpu_times()[:2]) for child in children)
 
-        def run(*command):
-            started, total = time.monotonic(), Counts()
-            for pipe in pipes:
-                pipe.send(command)
-            for pipe in pipes:
-                counted, found = pipe.recv()
-                total.update(counted)
-                faults.update(found)
-            return time.monotonic() - started, total
+    def timed(*command):
+        started = time.monotonic()
+        ask(hosts, Host.run, *command)
+        return time.monotonic() - started
 
-        def quiet():
-            """The counts, once the last step's messages have all arrived."""
-            last = None
-            while True:
-                time.sleep(0.05 + size / 2000)
-                total = run("count")[1]
-                if faults or last == (last := (total["records"], total["team messages"])):
-                    return total
+    def quiet():
+        """The counts, once the last step's messages have all arrived."""
+        last = None
+        while True:
+            time.sleep(0.05 + size / 2000)
+            total = sum(map(Counts, ask(hosts, Host.count)), Counts())
+            if last == (last := (total["records"], total["team messages"])):
+                return total
 
-        joining = run("join", groups)[0]
-        joining_cpu = cpu(coordinator, *workers)
-        first = math.nan if faults else run("version", 0, groups)[0]
-        before = quiet()
+    try:
+        coordinator = supervisor.start("the coordinator", coordinate)
+        url, step = coordinator.recv(), options.hosts
+        gather(hosts := [supervisor.start(f"host {at}", Host, url, seats[at::step]) for at in range(step)])
+        joining, joining_cpu = timed("join", groups), cpu(coordinator, *hosts)
+        first, before = timed("version", 0, groups), quiet()
         started, spent = time.monotonic(), cpu(coordinator)
-        times = [run("version", number + 1, groups)[0] for number in range(versions) if not faults]
-        after = quiet()
+        times = [timed("version", number + 1, groups) for number in range(options.versions)]
+        traffic = quiet() - before
         elapsed, spent = time.monotonic() - started, cpu(coordinator) - spent
-        time.sleep(hold)  # a lease that the load has cost would end now
-        run("count")
-    after.subtract(before)
-    each = {name: value / versions for name, value in after.items()}
+        time.sleep(options.hold)  # a lease that the load has cost would end now
+        ask(hosts, Host.count)
+    finally:
+        supervisor.kill_all()
     return {
-        "members": len(seats),
         "join s": joining,
         "join CPU s": joining_cpu,
         "first s": first,
-        "version s": statistics.median(times or [math.nan]),
-        "busy s": statistics.mean(times or [math.nan]),
-        **{name: each.get(name, 0) for name in ("store messages", "team messages", "records")},
-        "store KiB": each.get("store bytes", 0) / 1024,
-        "team KiB": each.get("team bytes", 0) / 1024,
-        "renewals/s": after["renewal messages"] / 2 / elapsed,
-        "heartbeats/s": after["idle messages"] / elapsed,
+        "version s": statistics.median(times),
+        "busy s": statistics.mean(times),
+        **{name: traffic[name] / len(times) for name in ("store messages", "team messages", "records")},
+        "store KiB": traffic["store bytes"] / len(times) / 1024,
+        "team KiB": traffic["team bytes"] / len(times) / 1024,
+        "renewals/s": traffic["renewal messages"] / 2 / elapsed,
+        "heartbeats/s": traffic["idle messages"] / elapsed,
         "coordinator CPU": spent / elapsed,
-        "faults": faults,
     }
 
 
-def misses(rows):
-    for row in rows:
-        for member, fault in list(row["faults"].items())[:3]:
-            yield f"at {row['members']} members, {member}: {fault}"
+def growth(options, bench):
+    """A member that is dropped fails the whole row."""
+    for size in (sizes := sorted(options.sizes)):
+        bench.runs[size] = measure(bench.supervisor, size, options)
     for names in ("store messages", "team messages"), ("records", "team messages"):
-        small, large = (sum(row[name] for name in names) / row["members"] for row in (rows[0], rows[-1]))
-        if large > GROWTH * small:
-            yield f"{' and '.join(names)} for each member and version grow from {small:.1f} to {large:.1f}"
+        small, large = (
+            sum(bench.runs[size][name] for name in names) / size for size in (sizes[0], sizes[-1])
+        )
+        title = f"{' and '.join(names)} for each member and version, at {sizes[-1]:,} against {sizes[0]:,}"
+        yield Row(title, large / small, "times", f"{large:.1f} against {small:.1f}", "at most", GROWTH)
+
+
+def table(runs):
+    made = Table(
+        "Members", *(Column(f"{size:,}", justify="right") for size in runs), box=None, pad_edge=False
+    )
+    for name in next(iter(runs.values()), ()):
+        made.add_row(name, *(f"{run[name]:,.{2 if run[name] < 100 else 0}f}" for run in runs.values()))
+    return made
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = harness.parser("bench members", __doc__, ["growth"])
     parser.add_argument("sizes", nargs="*", type=int, default=[128, 256, 512, 1024], help="multiples of 32")
     parser.add_argument("--versions", type=int, default=5)
     parser.add_argument("--hosts", type=int, default=4, help="processes that share the members")
     parser.add_argument("--hold", type=float, default=LEASE, help="seconds to watch for drops at the end")
-    parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if any(size < 32 or size % 32 for size in options.sizes) or min(options.versions, options.hosts) < 1:
         parser.error("sizes must be multiples of 32, and --versions and --hosts at least 1")
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    rows = []
-    for size in sorted(options.sizes):
-        rows.append(row := measure(size, options.versions, options.hosts, options.hold))
-        shown = row | {"faults": len(row["faults"])}
-        if options.json:
-            print(json.dumps(row), flush=True)
-            continue
-        if len(rows) == 1:
-            print("  ".join(shown))
-        cells = (f"{v:>{len(name)},.{2 if 0 < v < 100 else 0}f}" for name, v in shown.items())
-        print("  ".join(cells), flush=True)
-    if missed := list(misses(rows)):
-        sys.exit("\n".join(missed))
+    with Supervisor([__name__]) as supervisor:
+        bench = Bench(supervisor)
+        rows = harness.measured({"growth": functools.partial(growth, options)}, options.only, bench)
+    heading = f"Members in {options.hosts} processes; messages, records and KiB are for one version"
+    harness.conclude(heading, rows, bench.runs, table(bench.runs), as_json=options.json)
 
 
 if __name__ == "__main__":
-    main()
+    from bench import members  # child processes import their functions by name
+
+    members.main()

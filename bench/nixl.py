@@ -6,28 +6,20 @@ import signal
 import statistics
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 import numpy
 import torch
 
 from bench import harness
 from rl_bridge import blocking
-from rl_bridge._tools.bench.harness import rest
+from rl_bridge._tools.bench.harness import Bench, rest
 from rl_bridge._tools.bench.report import Row
-from rl_bridge._tools.procs import Child, Parent, Supervisor
+from rl_bridge._tools.procs import Child, Parent
 
 _TENSORS, _ROUNDS, _WARM_UP = 16, 30, 5
 _TARGET = 85
 # The settings that the backend gives its own agent, which are also the fastest that we know for the bare one.
 _TUNED = {"UCX_NET_DEVICES": "lo", "UCX_TCP_TX_SEG_SIZE": "1M", "UCX_TCP_RX_SEG_SIZE": "1M"}
-
-
-@dataclass
-class _Runs:
-    supervisor: Supervisor
-    nbytes: int
-    seconds: dict[str, list[float]] = field(default_factory=dict)
 
 
 def _memory(nbytes: int) -> torch.Tensor:
@@ -106,9 +98,9 @@ def _bare_reader(parent: Parent, nbytes: int) -> None:
         parent.send(seconds)
 
 
-def _pair(runs: _Runs, serve, read, env: dict[str, str]) -> tuple[Child, Child]:
-    source = runs.supervisor.start("the source", serve, runs.nbytes, env=env)
-    reader = runs.supervisor.start("the reader", read, runs.nbytes, env=env)
+def _pair(bench: Bench, nbytes: int, serve, read, env: dict[str, str]) -> tuple[Child, Child]:
+    source = bench.supervisor.start("the source", serve, nbytes, env=env)
+    reader = bench.supervisor.start("the reader", read, nbytes, env=env)
     reader.send(source.recv())
     reader.recv()
     return source, reader
@@ -122,41 +114,39 @@ def _round(source: Child, reader: Child, version: int) -> float:
     return reader.recv(float)
 
 
-def _rows(name: str, env: dict[str, str], runs: _Runs) -> Iterator[Row]:
+def _rows(name: str, env: dict[str, str], nbytes: int, bench: Bench) -> Iterator[Row]:
     """The two take turns on every round, since a machine's speed drifts within seconds."""
     ours, bare = [], []
     try:
-        spinning, reader = _pair(runs, _bare_source, _bare_reader, env | _TUNED | {"NIXL_LOG_LEVEL": "WARN"})
-        pair = _pair(runs, _trainer, _generator, env)
+        spinning, reader = _pair(
+            bench, nbytes, _bare_source, _bare_reader, env | _TUNED | {"NIXL_LOG_LEVEL": "WARN"}
+        )
+        pair = _pair(bench, nbytes, _trainer, _generator, env)
         for version in range(1, 1 + _WARM_UP + _ROUNDS):
             bare.append(_round(spinning, reader, version))
             os.kill(spinning.pid, signal.SIGSTOP)
             ours.append(_round(*pair, version))
             os.kill(spinning.pid, signal.SIGCONT)
     finally:
-        runs.supervisor.kill_all()
+        bench.supervisor.kill_all()
     ours, bare = ours[_WARM_UP:], bare[_WARM_UP:]
-    runs.seconds |= {f"{name}: fetch": ours, f"{name}: bare": bare}
-    rate, best = (runs.nbytes / statistics.median(seconds) / 1e9 for seconds in (ours, bare))
+    bench.runs |= {f"{name}: fetch": ours, f"{name}: bare": bare}
+    rate, best = (nbytes / statistics.median(seconds) / 1e9 for seconds in (ours, bare))
     detail = f"{rate:.2f} GB/s against {best:.2f}"
     yield Row(f"a fetch over a bare read, {name}", 100 * rate / best, "%", detail, "at least", _TARGET)
 
 
-ROWS = {
-    "tcp": functools.partial(_rows, "over TCP", {"UCX_TLS": "tcp"}),
-    "host": functools.partial(_rows, "on one host", {}),
-}
+_PATHS = {"tcp": ("over TCP", {"UCX_TLS": "tcp"}), "host": ("on one host", {})}
 
 
 def main() -> None:
-    parser = harness.parser("bench.nixl", __doc__, ROWS)
+    parser = harness.parser("bench.nixl", __doc__, _PATHS)
     parser.add_argument("--megabytes", type=int, default=256, help="the size of the model, in MiB")
     args = parser.parse_args()
-    with Supervisor(["bench.nixl"], {"OMP_NUM_THREADS": "1"}) as supervisor:
-        runs = _Runs(supervisor, max(args.megabytes, 1) << 20)
-        rows = harness.measured(ROWS, args.only, runs)
-    heading = f"{runs.nbytes >> 20} MiB in {_TENSORS} tensors, from 1 trainer to 1 generator"
-    harness.conclude(heading, rows, runs.seconds, as_json=args.json)
+    nbytes = max(args.megabytes, 1) << 20
+    rows = {key: functools.partial(_rows, *path, nbytes) for key, path in _PATHS.items()}
+    heading = f"{nbytes >> 20} MiB in {_TENSORS} tensors, from 1 trainer to 1 generator"
+    harness.run(args, heading, rows, preload=[__name__], env={"OMP_NUM_THREADS": "1"})
 
 
 if __name__ == "__main__":

@@ -3,22 +3,22 @@
 Exits with status 1 if a target is missed. docs/benchmarks-features.md gives the method.
 """
 
-import multiprocessing
+import argparse
+import functools
 import time
-from concurrent.futures import ProcessPoolExecutor
-from typing import Annotated
+from collections.abc import Iterator
 
-import typer
-from rich.console import Console
-
+from bench import harness, peaks
 from resilience._layout.checks import check
 from resilience._layout.layout import ShardLayout
 from resilience._layout.manifest import merge
 from resilience._layout.planner import plan
-from rl_bridge._tools.bench.report import Row, machine, table
+from rl_bridge._tools.bench.harness import Bench
+from rl_bridge._tools.bench.report import Row
 from rl_bridge._tools.plan.forecast import Rates, forecast
-from rl_bridge._tools.plan.model import build
+from rl_bridge._tools.plan.model import Model, build
 from rl_bridge._tools.plan.parallel import Parallel, Placement
+from rl_bridge._tools.procs import Parent
 
 KIMI_K2 = {
     "model_type": "kimi_k2",
@@ -46,71 +46,70 @@ CASES = [
     ("replicas=2,fsdp=128", "replicas=4,tp=32,ep=32"),
     ("fsdp=256", "tp=128"),
 ]
-RATES = Rates(
-    trainer=400e9, generator=400e9, copy=10e9
-)  # equal links: the ratio does not depend on their rate
+# Equal links: the ratio does not depend on their rate.
+RATES = Rates(trainer=400e9, generator=400e9, copy=10e9)
 
 
-def one_rank(wanted: bytes, manifest: bytes, sent: list[bytes]) -> tuple[float, int, int]:
+def one_rank(parent: Parent) -> tuple[float, int, int]:
     """What a generator rank does with the layouts that it is sent: seconds, peak bytes of its process, pieces."""
+    wanted, manifest, sent = parent.recv()  # As arguments they would be in memory twice.
     start = time.perf_counter()
     layout = ShardLayout.decode(wanted)
     holders = {f"trainer rank {rank}": ShardLayout.decode(data) for rank, data in enumerate(sent)}
     needs = check(layout, ShardLayout.decode(manifest))
     made = plan(layout, needs.missing, holders, cast=True, seed=layout.digest.hex(), needs=needs)
     seconds = time.perf_counter() - start
-    with open("/proc/self/status") as lines:
-        peak = next(int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM"))
+    peak = peaks.status()["VmHWM"]
     planned = sum(2 * use.piece.box.numel for uses in made.reads.values() for use in uses)
     if made.missing or planned != layout.nbytes:
         raise RuntimeError(f"the plan moves {planned} bytes, but the rank wants {layout.nbytes}")
     return seconds, peak, sum(map(len, made.reads.values()))
 
 
-def main(
-    case: Annotated[list[int] | None, typer.Option(min=0, max=len(CASES) - 1, help="Only this case.")] = None,
-    links: Annotated[bool, typer.Option(help="Also plan for every rank, to find the busiest link.")] = True,
-) -> None:
-    console, model, missed = Console(width=120), build(KIMI_K2, {}), False
-    console.print(f"{len(model.tensors):,} tensors, {model.nbytes / 1e12:.2f} TB; {machine()}")
+def _rows(
+    model: Model, placement: Placement, case: tuple[str, str], links: bool, bench: Bench
+) -> Iterator[Row]:
+    name = " -> ".join(case)
+    trainer, generator = (Parallel.parse(f"{side},per_host=8") for side in case)
+    sent = [layout.encoded for layout in placement.layouts(trainer)]
+    manifest = merge({str(rank): ShardLayout.decode(data) for rank, data in enumerate(sent)})
+    wanted = max(placement.layouts(generator), key=lambda layout: layout.nbytes)
+    rank = bench.supervisor.start("the generator rank", one_rank)
+    rank.send((wanted.encoded, manifest.encoded, sent))
+    seconds, peak, pieces = rank.recv()
+    rank.join()
+    detail = f"{pieces:,} pieces, {sum(map(len, sent)) / 1e6:.1f} MB of layouts"
+    yield Row(f"{name}: decode, check and plan", 1000 * seconds, "ms", detail, "at most", 5000)
+    yield Row(f"{name}: peak memory", peak / 2**20, "MiB", "the whole process, with torch", "at most", 1024)
+    if links:
+        start, made = time.perf_counter(), forecast(model, trainer, generator, RATES)
+        link, taken = made.busiest_link, time.perf_counter() - start
+        detail = f"{link.nbytes / 1e9:.0f} GB, {link.side} {link.direction}; {taken:.0f} s"
+        ratio = link.seconds / made.lower_bound_seconds
+        yield Row(f"{name}: busiest link / bound", ratio, "times", detail, "at most", 1.1)
+
+
+def main() -> None:
+    cases = {str(number): case for number, case in enumerate(CASES)}
+    parser = harness.parser("bench planning", __doc__, cases)
+    parser.add_argument(
+        "--case", dest="only", action="append", choices=list(cases), help="the same as --only"
+    )
+    parser.add_argument(
+        "--links",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="also plan for every rank, to find the busiest link",
+    )
+    args, model = parser.parse_args(), build(KIMI_K2, {})
     placement = Placement(model)
-    for number in case or range(len(CASES)):
-        trainer, generator = (Parallel.parse(f"{side},per_host=8") for side in CASES[number])
-        sent = [layout.encoded for layout in placement.layouts(trainer)]
-        manifest = merge({str(rank): ShardLayout.decode(data) for rank, data in enumerate(sent)})
-        wanted = max(placement.layouts(generator), key=lambda layout: layout.nbytes)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            seconds, peak, pieces = fresh.submit(one_rank, wanted.encoded, manifest.encoded, sent).result()
-        layouts = f"{sum(map(len, sent)) / 1e6:.1f} MB of layouts"
-        rows = [
-            Row(
-                "decode, check and plan",
-                1000 * seconds,
-                "ms",
-                f"{pieces:,} pieces, {layouts}",
-                "at most",
-                5000,
-            ),
-            Row("peak memory", peak / 2**20, "MiB", "the whole process, with torch", "at most", 1024),
-        ]
-        if links:
-            start, made = time.perf_counter(), forecast(model, trainer, generator, RATES)
-            link = made.busiest_link
-            detail = f"{link.nbytes / 1e9:.0f} GB, {link.side} {link.direction}; {time.perf_counter() - start:.0f} s"
-            rows.append(
-                Row(
-                    "busiest link / bound",
-                    link.seconds / made.lower_bound_seconds,
-                    "times",
-                    detail,
-                    "at most",
-                    1.1,
-                )
-            )
-        console.print(f"\n{number}: {trainer} -> {generator}", table(rows))
-        missed |= not all(row.met for row in rows)
-    raise typer.Exit(missed)
+    rows = {key: functools.partial(_rows, model, placement, case, args.links) for key, case in cases.items()}
+    harness.run(
+        args, f"{len(model.tensors):,} tensors, {model.nbytes / 1e12:.2f} TB, 8 ranks on a host", rows
+    )
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    from bench import planning  # child processes import their functions by name
+
+    planning.main()

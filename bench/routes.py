@@ -17,7 +17,7 @@ from rl_bridge._tools.bench.report import Row, cost
 from rl_bridge._tools.bench.sync.measure import measure
 from rl_bridge._tools.bench.sync.ours import TIMEOUT, bridge
 from rl_bridge._tools.bench.sync.workload import DTYPE, synthetic
-from rl_bridge._tools.procs import Parent, Supervisor
+from rl_bridge._tools.procs import Parent
 
 _MIB = 1 << 20
 _ROUNDS = 7
@@ -201,10 +201,7 @@ ROWS = {row.__name__: row for row in (tensors, busy, calls)}
 
 def main() -> None:
     args = harness.parser("bench routes", __doc__, ROWS).parse_args()
-    with Supervisor([__name__]) as supervisor:
-        bench = Bench(supervisor, _ROUNDS)
-        rows = harness.measured(ROWS, args.only, bench)
-    harness.conclude("On one host, with every byte verified", rows, bench.runs, as_json=args.json)
+    harness.run(args, "On one host, with every byte verified", ROWS, rounds=_ROUNDS, preload=[__name__])
 
 
 if __name__ == "__main__":

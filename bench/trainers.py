@@ -2,15 +2,12 @@
 
 import contextlib
 import functools
-import multiprocessing
 import os
 import statistics
 import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,11 +17,13 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
-from bench import harness
+from bench import harness, peaks
 from resilience._layout import whole
 from rl_bridge import blocking, models
+from rl_bridge._tools.bench.harness import Bench
 from rl_bridge._tools.bench.memory import release_free_memory
 from rl_bridge._tools.bench.report import Row
+from rl_bridge._tools.procs import Parent, gather
 
 _TRAINERS, _GENERATORS = 3, 2
 _WARM_UP, _ROUNDS, _PEER_ROUNDS = 3, 9, 3
@@ -104,33 +103,22 @@ def _timed(everyone: Any, work: Callable[[], object]) -> tuple[float, float]:
     return started, ended
 
 
-def _private_peak() -> int:
-    """Snapshots are shared memory, and so are left out."""
-    lines = (line.split() for line in Path("/proc/self/status").read_text().splitlines())
-    status = {line[0].rstrip(":"): int(line[1]) * 1024 for line in lines if line[-1] == "kB"}
-    return status["VmHWM"] - status["RssShmem"] - status["RssFile"]
-
-
-def _forget_peak() -> None:
-    Path("/proc/self/clear_refs").write_text("5")
-
-
 def _train(rank: int, kind: str, url: str, store: Any, everyone: Any) -> dict[str, Any]:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(_TRAINERS))
     dist.init_process_group("gloo", store=dist.PrefixStore("trainer", store), rank=rank, world_size=_TRAINERS)
     trainer, found = _Trainer(kind), {"ours": [], "peak": 0}
     release_free_memory()
-    _forget_peak()
-    before = _private_peak()
+    peaks.reset()
+    before = peaks.private()
     with blocking.Publisher(url, rank=rank, world_size=_TRAINERS, lease=30) as publisher:
         for version in range(_WARM_UP + _ROUNDS):
             for tensor in trainer.local:
                 tensor.mul_(-1.01)  # in place of a step
-            _forget_peak()
+            peaks.reset()
             found["ours"].append(
                 _timed(everyone, functools.partial(publisher.publish, trainer.wrapped, version))
             )
-            found["peak"] = max(found["peak"], _private_peak() - before)
+            found["peak"] = max(found["peak"], peaks.private() - before)
     line = _group(store, "broadcast", 0, 1 + _GENERATORS) if rank == 0 else None
 
     def usual(at_a_time: str) -> None:
@@ -169,8 +157,7 @@ def _generate(rank: int, kind: str, url: str, store: Any, everyone: Any) -> dict
     return found
 
 
-def _rank(index: int, kind: str, url: str, path: str) -> dict[str, Any]:
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", DS_ACCELERATOR="cpu")
+def _rank(parent: Parent, index: int, kind: str, url: str, path: str) -> dict[str, Any]:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     store = dist.FileStore(path)
@@ -189,18 +176,13 @@ def _seconds(ranks: list[dict[str, Any]], way: str, rounds: int) -> float:
     )
 
 
-def _rows(kind: str, runs: dict[str, object]) -> Iterator[Row]:
-    count, context = _TRAINERS + _GENERATORS, multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["rl_bridge.blocking", "transformers.models.llama.modeling_llama"])
-    with (
-        blocking.Coordinator() as coordinator,
-        tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(count, context) as pool,
-    ):
-        futures = [
-            pool.submit(_rank, index, kind, coordinator.url, f"{folder}/store") for index in range(count)
+def _rows(kind: str, bench: Bench) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder, bench.job() as url:
+        children = [
+            bench.supervisor.start(f"rank {index}", _rank, index, kind, url, f"{folder}/store")
+            for index in range(_TRAINERS + _GENERATORS)
         ]
-        runs[kind] = ranks = [future.result() for future in futures]
+        bench.runs[kind] = ranks = gather(children)
     ours = _seconds(ranks, "ours", _ROUNDS)
     theirs, way = min((_seconds(ranks, way, _PEER_ROUNDS), way) for way in _PEERS[kind])
     detail = f"{ours * 1e3:.0f} ms, against {theirs * 1e3:.0f} ms by gathering each {way} and broadcasting"
@@ -210,11 +192,17 @@ def _rows(kind: str, runs: dict[str, object]) -> Iterator[Row]:
 
 
 def main() -> None:
-    args, runs = harness.parser("bench.trainers", __doc__, _NAMES).parse_args(), {}
-    rows = harness.measured({kind: functools.partial(_rows, kind) for kind in _NAMES}, args.only, runs)
-    heading = f"SmolLM2-135M's shapes in bf16, from {_TRAINERS} ranks to TP {_GENERATORS} on one host"
-    harness.conclude(heading, rows, runs, as_json=args.json)
+    args = harness.parser("bench.trainers", __doc__, _NAMES).parse_args()
+    harness.run(
+        args,
+        f"SmolLM2-135M's shapes in bf16, from {_TRAINERS} ranks to TP {_GENERATORS} on one host",
+        {kind: functools.partial(_rows, kind) for kind in _NAMES},
+        preload=[__name__, "transformers.models.llama.modeling_llama"],
+        env={"GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu"},
+    )
 
 
 if __name__ == "__main__":
-    main()
+    from bench import trainers  # child processes import their functions by name
+
+    trainers.main()

@@ -1,23 +1,21 @@
 """Weigh merging LoRA and quantising to FP8 under FSDP2, and exit with status 1 if either needs over one layer."""
 
-import multiprocessing
-import os
+import functools
 import statistics
 import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from bench import harness
+from bench import harness, peaks
 from rl_bridge import blocking
+from rl_bridge._tools.bench.harness import Bench
 from rl_bridge._tools.bench.memory import release_free_memory
 from rl_bridge._tools.bench.report import Row
+from rl_bridge._tools.procs import Child, Parent, Supervisor, ask, gather
 
 _MIB = 1 << 20
 _RANKS = 3  # so that every boundary between two ranks falls inside a block
@@ -57,41 +55,36 @@ def _model(adapted: bool) -> nn.Module:
     return model
 
 
-def _status() -> dict[str, int]:
-    lines = (line.split() for line in Path("/proc/self/status").read_text().splitlines())
-    return {line[0].rstrip(":"): int(line[1]) * 1024 for line in lines if line[-1] == "kB"}
+class Rank:
+    """The same processes take every case, in turn."""
 
+    def __init__(self, parent: Parent, rank: int, url: str, store: str) -> None:
+        self._rank, self._url = rank, url
+        torch.set_num_threads(1)
+        dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=_RANKS)
 
-def _rank(rank: int, url: str, store: str, cases: list[str]) -> dict[str, list[tuple[int, float]]]:
-    """For each version, the peak of private memory above that before the first, and the seconds."""
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=_RANKS)
-    results: dict[str, list[tuple[int, float]]] = {case: [] for case in cases}
-    for case in cases:
-        adapted, fp8 = CASES[case]
-        model = _model(adapted)
-        with blocking.Publisher(url, rank=rank, world_size=_RANKS, fp8=fp8, lease=30) as publisher:
+    def weigh(self, adapted: bool, fp8: bool) -> list[tuple[int, float]]:
+        """For each version, the peak of private memory above that before the first, and the seconds."""
+        model, results = _model(adapted), []
+        with blocking.Publisher(
+            self._url, rank=self._rank, world_size=_RANKS, fp8=fp8, lease=30
+        ) as publisher:
             release_free_memory()
-            before = _status()["RssAnon"]
+            before = peaks.status()["RssAnon"]
             for version in range(_VERSIONS):
                 dist.barrier()
-                Path("/proc/self/clear_refs").write_text("5")  # the kernel's high-water mark starts again
+                peaks.reset()
                 started = time.perf_counter()
                 publisher.publish(model, version, timeout=120)
-                seconds, after = time.perf_counter() - started, _status()
-                # Snapshots are shared memory.
-                peak = after["VmHWM"] - after["RssShmem"] - after["RssFile"]
-                results[case].append((peak - before, seconds))
-        del model
-        dist.barrier()
-    dist.destroy_process_group()
-    return results
+                seconds = time.perf_counter() - started
+                results.append((peaks.private() - before, seconds))
+        return results
 
 
-def _rows(case: str, ranks: list[Any]) -> Iterator[Row]:
-    peak = max(extra for rank in ranks for extra, _ in rank[case]) / _MIB
-    last = zip(*(rank[case][-3:] for rank in ranks), strict=True)
+def _rows(case: str, ranks: list[Child], bench: Bench) -> Iterator[Row]:
+    bench.runs[case] = results = ask(ranks, Rank.weigh, *CASES[case])
+    peak = max(extra for rank in results for extra, _ in rank) / _MIB
+    last = zip(*(rank[-3:] for rank in results), strict=True)
     seconds = statistics.median(max(taken for _, taken in version) for version in last)
     detail = f"{peak / _LAYER_MIB:.2f} of a layer; publish took {seconds * 1e3:.0f} ms"
     target = None if case == "plain" else _LAYER_MIB
@@ -100,18 +93,22 @@ def _rows(case: str, ranks: list[Any]) -> Iterator[Row]:
 
 def main() -> None:
     args = harness.parser("bench.transforms", __doc__, CASES).parse_args()
-    cases = list(dict.fromkeys(args.only or CASES))
     with (
-        blocking.Coordinator() as coordinator,
         tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(_RANKS, multiprocessing.get_context("spawn")) as pool,
+        Supervisor(env={"GLOO_SOCKET_IFNAME": "lo"}) as supervisor,
+        (bench := Bench(supervisor)).job() as url,
     ):
-        futures = [pool.submit(_rank, r, coordinator.url, f"{folder}/store", cases) for r in range(_RANKS)]
-        ranks = [future.result() for future in futures]
+        gather(
+            ranks := [supervisor.start(f"rank {r}", Rank, r, url, f"{folder}/store") for r in range(_RANKS)]
+        )
+        rows = harness.measured(
+            {case: functools.partial(_rows, case, ranks) for case in CASES}, args.only, bench
+        )
     heading = f"{_LAYERS} layers of {_LAYER_MIB:.0f} MiB in bf16, LoRA rank {_R}, FSDP2 over {_RANKS} ranks"
-    rows = [row for case in cases for row in _rows(case, ranks)]
-    harness.conclude(heading, rows, ranks, as_json=args.json)
+    harness.conclude(heading, rows, bench.runs, as_json=args.json)
 
 
 if __name__ == "__main__":
-    main()
+    from bench import transforms  # child processes import their functions by name
+
+    transforms.main()

@@ -1,6 +1,7 @@
 """Time a TRL trainer's sync to a real vLLM server, beside TRL's own gather and send of each parameter over Gloo."""
 
 import datetime
+import functools
 import multiprocessing
 import statistics
 import tempfile
@@ -13,11 +14,12 @@ from huggingface_hub import snapshot_download
 
 from bench import harness
 from rl_bridge._tools.bench.report import Row
+from rl_bridge._tools.procs import Supervisor
 from tests.engines import rig
 from tests.frameworks import trl_ranks
-from tests.procs import Child
 
 ENVIRONMENT = "trl"
+_PRELOAD = "tests.frameworks.preload_trl"
 _ROUNDS = 7  # after a warm-up. Each negates the weights, so the last leaves those of the checkpoint.
 
 
@@ -27,6 +29,7 @@ def _pair(folder, rank):
 
 def _receive(parent, model, folder):
     """Straight into the parameters: TRL's real receiver also answers HTTP and runs vLLM's loader."""
+    torch.set_num_threads(1)
     expected = list(
         transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16).parameters()
     )
@@ -43,6 +46,7 @@ def _receive(parent, model, folder):
 
 
 def _rank(parent, model, server, folder):
+    torch.set_num_threads(1)
     trainer = trl_ranks.trainer_for(model, server, folder, "fsdp2", model_init_kwargs={"dtype": "bfloat16"})
     generation, first = trainer.vllm_generation, trainer.accelerator.is_main_process
     trainer.model_wrapped = trainer.accelerator.prepare(
@@ -75,23 +79,23 @@ def _rank(parent, model, server, folder):
 
 def main():
     args = harness.parser("bench.trl_sync", __doc__, ["sync"]).parse_args()
-    multiprocessing.set_forkserver_preload(["tests.frameworks.preload_trl"])
+    multiprocessing.set_forkserver_preload([_PRELOAD])  # for the server, which the tests' rig starts
     model = snapshot_download(rig.SMOL, local_files_only=True, allow_patterns=["*.json", "model.safetensors"])
-    children = [server := rig.Server(model, trl_ranks.IN_PLACE, dtype="bfloat16", generates=True)]
+    server = rig.Server(model, trl_ranks.IN_PLACE, dtype="bfloat16", generates=True)
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            children.append(receiver := Child(_receive, model, folder))
-            children += (ranks := trl_ranks.start(Child, _rank, model, server.ready().url, folder))
+        with tempfile.TemporaryDirectory() as folder, Supervisor([_PRELOAD]) as supervisor:
+            receiver = supervisor.start("the receiver", _receive, model, folder)
+            start = functools.partial(supervisor.start, "a trainer rank")
+            ranks = trl_ranks.start(start, _rank, model, server.ready().url, folder)
             for number in range(_ROUNDS + 1):
-                ranks[0].recv(300)
+                ranks[0].recv()
                 if number >= _ROUNDS - 1:
                     assert bool(server.differences(model)) == (number < _ROUNDS)
                 ranks[0].send("go on")
             times = ranks[0].recv()
             receiver.recv()
     finally:
-        for child in children:
-            child.kill()
+        server.kill()
     ours, theirs = (statistics.median(rounds[1:]) for rounds in times.values())
     detail = f"{ours * 1e3:.0f} ms, against {theirs * 1e3:.0f} ms"
     row = Row("faster than TRL's gather and send", theirs / ours, "times", detail, target=8)
@@ -101,4 +105,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    from bench import trl_sync  # child processes import their functions by name
+
+    trl_sync.main()

@@ -2,18 +2,16 @@
 
 import contextlib
 import os
-import re
 import socket
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import msgspec
 import torch
 import torch.distributed as dist
 
-from bench import hosts
+from bench import hosts, peaks
 from rl_bridge import Shard, blocking
 from rl_bridge._tools.bench.harness import rest
 from rl_bridge._tools.bench.memory import footprint, release_free_memory
@@ -121,17 +119,13 @@ class _Peak:
         for part in expected:  # The full tensors' pages belong in the baseline.
             part.max()
         release_free_memory()
-        Path("/proc/self/clear_refs").write_text("5")  # Resets the kernel's high-water mark.
-        self._before, self._shared = self._high_water(), footprint().shared
+        peaks.reset()
+        self._before, self._shared = peaks.status()["VmHWM"], footprint().shared
 
     def extra(self) -> int:
         """Shared memory counts even if it is not mapped, and so twice if it is."""
         shared = sum(size for key, size in footprint().shared.items() if key not in self._shared)
-        return self._high_water() - self._before + shared
-
-    @staticmethod
-    def _high_water() -> int:
-        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+        return peaks.status()["VmHWM"] - self._before + shared
 
 
 @contextlib.contextmanager
