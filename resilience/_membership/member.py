@@ -212,8 +212,8 @@ class Membership(Session):
         if not self.me.address:
             await self.server.open(self._address or sockets.join(store.local_host, 0))
             self.me = replace(self.me, address=self.server.address)
-            self.tasks.start(self._renew)
-        while not (self.me.id in roster.members and await self._lease_stands(store)):
+            self.tasks.start(self._keep_lease)
+        while not (self.me.id in roster.members and await self._renew_lease(store)):
             due = roster.revision + 1
             if self.me.id not in roster.members:
                 due = await self._register(store, roster) or due
@@ -226,13 +226,17 @@ class Membership(Session):
             self._returns = self.me.returns
             self._log_return()
         self._hear(News.REGISTERED)
-        self._renewed = time.monotonic()
         self._probed, self._reformed = -1, None
 
-    async def _lease_stands(self, store: Store) -> bool:
-        """False also for an answer so late that the lease may have ended since."""
-        asked = time.monotonic()
-        return await store.renew(self._lease_id) and time.monotonic() - asked < self.lease
+    async def _renew_lease(self, store: Store) -> bool:
+        """Whether the lease stands now. It asks again after an answer so old that the lease may have ended since."""
+        while asked := await store.renew(self._lease_id):
+            fault_point("member.renewed")
+            self._tick()
+            if time.monotonic() - asked < self.lease:
+                self._renewed = asked
+                return True
+        return False
 
     async def _register(self, store: Store, roster: Roster) -> int | None:
         self._tick()
@@ -320,17 +324,13 @@ class Membership(Session):
             self._hear(News.STALL)
         self._ticked = now
 
-    async def _renew(self) -> None:
+    async def _keep_lease(self) -> None:
         while True:
             self._tick()
             with anyio.move_on_after(self.lease / _RENEWALS) as interval:
                 with contextlib.suppress(PeerLost):
-                    if self.store and await self.store.renew(self._lease_id):
-                        self._renewed = self._ticked
-                        self._tick()
+                    if self.store and await self._renew_lease(self.store):
                         self._hear(News.RENEWED)
-                        if self._state is MemberState.WAKING:
-                            continue
                 if self.me.settling and time.monotonic() > self._settled_at:
                     self.me = replace(self.me, settling=False)
                     self.changed.notify()

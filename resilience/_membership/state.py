@@ -10,7 +10,6 @@ class MemberState(enum.Enum):
     APPLYING = enum.auto()  # it has a record, and is finding out whether its rank is free
     ADMITTED = enum.auto()
     STALLED = enum.auto()  # its process stood still for about a lease, and the store has yet to answer
-    WAKING = enum.auto()  # it has had one answer since, which may have been on its way before the stall
     LAPSED = enum.auto()  # its record is gone, and it has yet to learn whether it was dropped
 
     @property
@@ -36,16 +35,14 @@ class News(enum.Enum):
     STORE_AWAY = enum.auto()  # for a whole lease, in which nobody can have been dropped either
 
 
-_IN_DOUBT = MemberState.STALLED, MemberState.WAKING, MemberState.LAPSED
+_IN_DOUBT = MemberState.STALLED, MemberState.LAPSED
 # Any other news changes nothing. A member that was dropped for good has `Session.error` set, in any state.
 _TRANSITIONS = {
     (MemberState.NEW, News.REGISTERED): MemberState.APPLYING,
     (MemberState.APPLYING, News.RANK_FREE): MemberState.ADMITTED,
     (MemberState.ADMITTED, News.STALL): MemberState.STALLED,
     (MemberState.ADMITTED, News.RECORD_GONE): MemberState.LAPSED,
-    (MemberState.STALLED, News.RENEWED): MemberState.WAKING,
-    (MemberState.WAKING, News.RENEWED): MemberState.ADMITTED,
-    (MemberState.WAKING, News.STALL): MemberState.STALLED,
+    (MemberState.STALLED, News.RENEWED): MemberState.ADMITTED,
     **{(state, News.RECORD_GONE): MemberState.LAPSED for state in _IN_DOUBT},
     **{(state, News.REGISTERED): MemberState.ADMITTED for state in _IN_DOUBT},
     **{(state, News.STORE_AWAY): MemberState.ADMITTED for state in _IN_DOUBT},

@@ -75,8 +75,8 @@ class Store(abc.ABC):
         """A new lease."""
 
     @abc.abstractmethod
-    async def renew(self, lease: int) -> bool:
-        """False if the lease has ended or is unknown."""
+    async def renew(self, lease: int) -> float | None:
+        """When the request began, from which the lease lasts anew. None if it has ended or is unknown."""
 
     @abc.abstractmethod
     async def commit(self, txn: Txn) -> int | None:

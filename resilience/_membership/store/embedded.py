@@ -151,8 +151,9 @@ class EmbeddedStore(Store):
     async def grant(self, seconds: float) -> int:
         return (await self._ask(_Grant(seconds))).value or 0
 
-    async def renew(self, lease: int) -> bool:
-        return bool((await self._ask(_Renew(lease))).value)
+    async def renew(self, lease: int) -> float | None:
+        began = time.monotonic()
+        return began if (await self._ask(_Renew(lease))).value else None
 
     async def commit(self, txn: Txn) -> int | None:
         fault_point("store.committing")

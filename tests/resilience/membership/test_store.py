@@ -137,6 +137,18 @@ async def test_racing_writers_lose_no_update(url):
 
 
 @on_engine
+async def test_on_etcd_a_renewal_that_joins_an_earlier_one_counts_from_then(etcd):
+    async with opened(etcd.url("renewals")) as m:
+        lease, before, (node,) = await m.store.grant(20), time.monotonic(), etcd.nodes
+        node.freeze()
+        with anyio.move_on_after(0.05):
+            await m.store.renew(lease)
+        node.thaw()
+        after = time.monotonic()
+        assert before <= await m.store.renew(lease) < after
+
+
+@on_engine
 async def test_a_lease_outlives_its_connection_and_ends_without_renewals(url):
     async with opened(url) as first:
         started = time.monotonic()

@@ -31,6 +31,18 @@ def hold_gil(parent):
     parent.recv()
 
 
+def hold_gil_after_a_renewal(parent):
+    over = Event()
+
+    def once():
+        if not over.is_set():
+            hold_gil(parent)
+            over.set()
+
+    with inject("member.renewed", once):
+        over.wait()
+
+
 class Warnings(logging.Handler):
     def __init__(self):
         super().__init__(logging.WARNING)
@@ -46,8 +58,8 @@ def trainer(parent, url, rank=0, size=1, stalls=True):
     with Publisher(url, rank=rank, world_size=size, lease=lease, linger=0) as publisher:
         parent.send("joined")
         while order := parent.recv():
-            if order == "stall":
-                hold_gil(parent)
+            if callable(order):
+                order(parent)
                 continue
             part = Shard(torch.full((2,), float(abs(order))), (2 * size,), (2 * rank,))
             update = publisher.publish({"w": part}, abs(order))
@@ -63,8 +75,8 @@ def generator(parent, url, rank, size, stalls):
     ) as subscriber:
         parent.send("joined")
         while order := parent.recv():
-            if order == "stall":
-                hold_gil(parent)
+            if callable(order):
+                order(parent)
             else:
                 parent.send((subscriber.sync(order, timeout=30), w.tolist(), subscriber.usable))
 
@@ -74,11 +86,11 @@ def started(children):
     return children
 
 
-def stall(url, children):
+def stall(url, children, how=hold_gil):
     """Return once the job has dropped them, while they still hold the GIL."""
     with Job(url) as job:
         before = len(job.members())
-        assert [child.ask("stall") for child in children] == ["stalling"] * len(children)
+        assert [child.ask(how) for child in children] == ["stalling"] * len(children)
         until(lambda: len(job.members()) == before - len(children))
 
 
@@ -207,15 +219,10 @@ def test_a_holder_that_returns_during_a_fetch_does_not_spoil_the_next_one(url, s
         assert (subscriber.sync(timeout=30), w.tolist()) == (2, [2] * 4)
 
 
-def test_on_etcd_a_renewal_that_was_answered_during_a_stall_does_not_hide_it(etcd, spawn):
-    url, (node,) = etcd.url("stalls"), etcd.nodes
+def test_a_renewal_that_was_answered_before_a_stall_does_not_hide_it(url, spawn):
     (rank,), w = started([spawn(trainer, url)]), torch.zeros(2)
-    with Subscriber(url, {"w": w}, group="g") as subscriber, Job(url) as job:
-        node.freeze()
-        time.sleep(SHORT_LEASE / 4)  # for a renewal to be on its way
-        assert rank.ask("stall") == "stalling"
-        node.thaw()
-        until(lambda: len(job.members()) == 1)
+    with Subscriber(url, {"w": w}, group="g") as subscriber:
+        stall(url, [rank], hold_gil_after_a_renewal)
         wake([rank])
         rank.send(1)
         assert (subscriber.sync(timeout=30), w.tolist(), rank.recv()) == (1, [1, 1], ["g"])

@@ -39,7 +39,7 @@ class EtcdStore(EtcdClient):
         self._since = time.monotonic()
         self._leased: dict[str, Record] = {}
         self._held: dict[int, _Held] = {}
-        self._renewals: dict[int, list[bool]] = {}
+        self._renewals: dict[int, list[float | None]] = {}
         self._suspects: dict[int, anyio.CancelScope] = {}
         self._overdue: set[int] | None = None
 
@@ -52,11 +52,12 @@ class EtcdStore(EtcdClient):
                 self._held[lease] = _Held(pulse, time.monotonic())
                 return lease
 
-    async def renew(self, lease: int) -> bool:
+    async def renew(self, lease: int) -> float | None:
         """It goes on when the caller gives up, or a slow etcd would never see its last step."""
 
         async def run() -> None:
-            result.append(await self._renew(lease))
+            began = time.monotonic()
+            result.append(began if await self._renew(lease) else None)
             del self._renewals[lease]
             self._changed.notify()
 
