@@ -12,7 +12,6 @@ from .live import CHANGED, InPlace, Live
 from .placement import MemoryPlace, free_memory
 from .protocol import Read, Refused
 from .read_client import ReadClient
-from .read_clients import ReadClients
 from .relay import LEAST_RELAYED
 from .serving import Serving
 from .shard_buffer import Describer, Narrowing, ShardBuffer, Shards, check_no_overlap
@@ -39,7 +38,6 @@ __all__ = [
     "Narrowing",
     "Read",
     "ReadClient",
-    "ReadClients",
     "Recall",
     "Refused",
     "Serving",

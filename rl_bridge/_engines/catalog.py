@@ -1,10 +1,6 @@
 """What all the trainer ranks publish between them, which an engine's workers plan for."""
 
-import anyio
-
-from resilience._layout import ShardLayout
 from resilience._membership import Head, Stamp
-from resilience._transfer import ReadClients
 from transport import PeerLost
 
 from .._publisher import Publishing, Ticket
@@ -12,24 +8,22 @@ from .messages import Listed
 
 
 class TensorCatalog:
-    """Runs on the I/O thread. It reads the ranks' layouts, since a pipeline stage has only some of the names."""
+    """Runs on the I/O thread. It reads the manifest, since a pipeline stage has only some of the names."""
 
     def __init__(self) -> None:
-        self._digests: set[bytes] = set()
+        self._digest = b""
         self._tensors: tuple[Listed, ...] = ()
 
     async def of(self, core: Publishing, ticket: Ticket) -> tuple[Stamp, tuple[Listed, ...]]:
         head = await _complete(core, ticket)
-        holders = {holding.digest: holding.member for holding in head.holdings}
-        if holders.keys() != self._digests:
-            found: dict[str, Listed] = {}
-            for digest, member in holders.items():
-                layout = core.layout(digest) or await _describe(core, member, digest)
-                for name in layout.entries:
-                    if name not in found:
-                        entry = layout.entries[name]
-                        found[name] = Listed(name, entry.dtype, entry.shape, entry.alias_of is not None)
-            self._digests, self._tensors = set(holders), tuple(found.values())
+        if (digest := head.holdings[0].manifest) != self._digest:
+            if (manifest := core.layout(digest)) is None:
+                raise PeerLost(
+                    f"this rank has had no part in version {head.stamp.version}; push on one that has"
+                )
+            entries = manifest.entries.values()
+            self._tensors = tuple(Listed(e.name, e.dtype, e.shape, e.alias_of is not None) for e in entries)
+            self._digest = digest
         return Stamp(head.stamp.run, ticket.delivery.version), self._tensors
 
 
@@ -44,12 +38,3 @@ async def _complete(core: Publishing, ticket: Ticket) -> Head:
         if head and stamp and head.stamp.run == stamp.run and head.stamp >= stamp:
             return head
         await core.changed.wait()
-
-
-async def _describe(core: Publishing, member: str, digest: bytes) -> ShardLayout:
-    sources = ReadClients(core.membership, core.settings)
-    try:
-        return await (await sources.connect(member, member)).describe(digest)
-    finally:
-        with anyio.CancelScope(shield=True):
-            await sources.aclose()

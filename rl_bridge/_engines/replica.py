@@ -2,16 +2,15 @@
 
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import anyio
 import msgspec
 
 from resilience._membership import Stamp
 from transport import PeerLost
-from transport._runtime import NobodyListens, fault_point
+from transport._runtime import NobodyListens, fault_point, unless
 
 from .._publisher import Publishing
 from .messages import Apply, Command, Fetch, Hold, Join, Listed, Look, WorkerStatus
@@ -58,7 +57,7 @@ class Replica:
         async with self.server.connected():
             try:
                 with anyio.move_on_after(timeout):
-                    await self._supervised(goal, lambda: self._update(goal))
+                    await unless(lambda: self._until_silent(goal), lambda: self._update(goal))
                     return None
                 raise TimeoutError(f"it has not taken the version within timeout={timeout:g} s")
             except Exception as error:  # raising would end the other servers' pushes
@@ -182,24 +181,8 @@ class Replica:
                 await self._ask(Hold(True))
         return not patience.cancelled_caught
 
-    async def _supervised(self, goal: Goal, work: Callable[[], Awaitable[None]]) -> None:
+    async def _until_silent(self, goal: Goal) -> NoReturn:
         """A call to a busy server can take long, so it ends only when the server shows no sign of life."""
-        errors: list[Exception] = []
-
-        async def first(task: Callable[[], Awaitable[None]]) -> None:
-            try:
-                await task()
-            except Exception as error:
-                errors.append(error)
-            group.cancel_scope.cancel()
-
-        async with anyio.create_task_group() as group:
-            group.start_soon(first, work)
-            group.start_soon(first, lambda: self._until_silent(goal))
-        if errors:
-            raise errors[0]
-
-    async def _until_silent(self, goal: Goal) -> None:
         trainer, lease, seen = goal.trainer, goal.trainer.settings.lease, None
         while True:
             trainer.membership.check()
