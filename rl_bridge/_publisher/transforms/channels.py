@@ -20,8 +20,8 @@ class PartChannels:
 
     def __init__(self, membership: Membership, settings: Settings) -> None:
         self._membership = membership
-        # The parts are on the host, and must move while their holder is not in a call.
-        self._settings = dataclasses.replace(settings, backends=None, device=CPU)
+        # The parts are small, and every pair of ranks may trade, so buffers for each link would only cost memory.
+        self._settings = dataclasses.replace(settings, backends=("tcp",), device=CPU)
         self._recorder = Recorder(Owner("", ""), b"")  # the member's own is for its syncs
         self._expected: dict[bytes, list[list[torch.Tensor]]] = {}
         membership.server.handlers[JobService.PARTS] = self._receive
