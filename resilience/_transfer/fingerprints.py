@@ -31,12 +31,11 @@ class Group:
         self.parts = [(fill.name, fill.box) for fill in fills]
         self.tensors = [fill.destination for fill in fills]
         self.device = self.tensors[0].device
-        self.nbytes = sum(tensor.nbytes for tensor in self.tensors)
+        *self.starts, self.nbytes = itertools.accumulate((t.nbytes for t in self.tensors), initial=0)
 
     def views(self, memory: torch.Tensor) -> list[torch.Tensor]:
         """Where each part lies in the group's bytes."""
-        starts = itertools.accumulate((tensor.nbytes for tensor in self.tensors), initial=0)
-        return [typed(memory, at, t.dtype, t.shape) for t, at in zip(self.tensors, starts, strict=False)]
+        return [typed(memory, at, t.dtype, t.shape) for t, at in zip(self.tensors, self.starts, strict=True)]
 
     def room(self, scratch: Scratch) -> torch.Tensor:
         return scratch.take(self.nbytes, self.device).tensor[: self.nbytes]

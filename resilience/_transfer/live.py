@@ -6,7 +6,6 @@ A group that is wanted whole is copied straight to where it is sent from.
 """
 
 import functools
-import itertools
 import logging
 import weakref
 from collections import defaultdict
@@ -30,7 +29,7 @@ from .wanted import Scratch, Wanted
 
 log = logging.getLogger("rl_bridge")
 CHANGED = Failure(Fault.GONE, "its weights have changed since they held that version")
-_ON_HOST, _ON_GPU = 4 << 20, 64 << 20  # the most bytes in a batch
+_ON_HOST, _ON_GPU = planner.PIECE_BYTES, 64 << 20  # the most bytes in a batch
 _Need = tuple[torch.Tensor, int, tuple[slice, ...]]  # a view of a batch, a part of a group, and where in that
 
 
@@ -90,9 +89,8 @@ class _Grouping:
     def _cut_for(self, number: int, needs: list[_Need], into: torch.Tensor, scratch: Scratch) -> _Cut:
         """Scratch is needed unless the batch has all of the group's bytes, uncast and in their own order."""
         group, first = self.groups[number], needs[0][0].data_ptr()
-        starts = itertools.accumulate((tensor.nbytes for tensor in group.tensors), initial=first)
-        parts = enumerate(zip(group.tensors, starts, strict=False))
-        whole = [(index, at, part.dtype, part.shape, True) for index, (part, at) in parts]
+        parts = enumerate(zip(group.tensors, group.starts, strict=True))
+        whole = [(index, first + at, part.dtype, part.shape, True) for index, (part, at) in parts]
         needed = [(index, v.data_ptr(), v.dtype, v.shape, v.is_contiguous()) for v, index, _ in needs]
         if needed == whole and into.device == group.device:
             return self.cut(number, into[first - into.data_ptr() :][: group.nbytes])

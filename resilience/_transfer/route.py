@@ -2,14 +2,14 @@
 
 from transport._runtime import DTYPES, Buffer, Copies, RangeTable, typed
 
-from .._layout import ShardLayout, Use
+from .._layout import ShardLayout, Use, planner
 from .._membership import Stamp
 from .placement import MemoryPlace
 from .shard_buffer import ShardBuffer
 from .staging import Landing
 from .wanted import Batches, Wanted
 
-WINDOW = 4 << 20  # through which a subscriber without staging receives
+WINDOW = planner.PIECE_BYTES  # through which a subscriber without staging receives
 
 
 class Staging:

@@ -105,7 +105,8 @@ class Wanted:
     @functools.cached_property
     def table(self) -> RangeTable:
         """Where the bytes lie in a snapshot of the holder."""
-        offsets, entries = places(self.layout).offsets, map(self.layout.entries.__getitem__, self._names())
+        offsets = places(self.layout).offsets
+        entries = (self.layout.entries[piece.name] for piece in self.pieces)
         return self._table(
             (offsets[entry.alias_of or entry.name][piece.shard], entry.boxes[piece.shard])
             for piece, entry in zip(self.pieces, entries, strict=True)
@@ -136,9 +137,6 @@ class Wanted:
     @functools.cached_property
     def _itself(self) -> Within:
         return Within(np.arange(len(self.pieces)), RangeTable.flat(0, self.nbytes))
-
-    def _names(self) -> Iterable[str]:
-        return (piece.name for piece in self.pieces)
 
     def _table(self, containers: Iterable[tuple[int, Box]]) -> RangeTable:
         """For each piece, the offset and the box of a contiguous tensor that contains it."""
