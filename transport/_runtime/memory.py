@@ -81,8 +81,6 @@ def _whole_pages(nbytes: int) -> torch.Tensor:
 
 def memfd(nbytes: int) -> int:
     """Anonymous shared memory: it has no name to leave behind, and /dev/shm's size does not limit it."""
-    if not hasattr(os, "memfd_create"):
-        raise OSError("this system has no memfd_create")
     fd = os.memfd_create("rl-bridge", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     try:
         os.ftruncate(fd, nbytes)
@@ -135,7 +133,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> tor
     if (index := streams.gpu(device)) is not None:
         return streams.empty(shape, dtype, index)
     tensor = torch.empty(shape, dtype=dtype, device=device)
-    if tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
+    if tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu:
         skip = -tensor.data_ptr() % mmap.PAGESIZE
         start, size = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
         _libc.madvise(start, size, mmap.MADV_HUGEPAGE)

@@ -79,12 +79,9 @@ class Tcp(Backend):
             self._streams.pop().sock.close()
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def _wanted_streams(link: Tcp) -> int:
-    value = os.environ.get("RL_BRIDGE_TCP_STREAMS") or str(1 + descriptors.afford(link, min(4, _cores()) - 1))
+    usual = min(4, len(os.sched_getaffinity(0)))
+    value = os.environ.get("RL_BRIDGE_TCP_STREAMS") or str(1 + descriptors.afford(link, usual - 1))
     if not (value.isdecimal() and 1 <= int(value) <= _MAX_STREAMS):
         raise BackendUnavailable(f"RL_BRIDGE_TCP_STREAMS must be from 1 to {_MAX_STREAMS}, not {value!r}")
     return int(value)
