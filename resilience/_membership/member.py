@@ -111,7 +111,7 @@ class Membership(Session):
 
     async def confirm(self) -> None:
         """Raise if this member was dropped. After a stall, first give the store a lease to say so."""
-        if self._state.in_doubt or self._stood_still(time.monotonic()):
+        if self._state.in_doubt or self._long_ago(self._ticked):
             self._tick()
             with anyio.move_on_after(self.lease):
                 await self.changed.until(lambda: self.error or not self._state.in_doubt)
@@ -233,7 +233,7 @@ class Membership(Session):
         while asked := await store.renew(self._lease_id):
             fault_point("member.renewed")
             self._tick()
-            if time.monotonic() - asked < self.lease:
+            if not self._long_ago(asked):
                 self._renewed = asked
                 return True
         return False
@@ -314,12 +314,13 @@ class Membership(Session):
             if doubted:
                 self.changed.notify()
 
-    def _stood_still(self, now: float) -> bool:
-        """Long enough for the lease to have ended, if the last renewal never left."""
-        return now - self._ticked > self.lease * (1 - 1 / _RENEWALS)
+    def _long_ago(self, moment: float) -> bool:
+        """Whether the lease may have ended since, given that the last renewal before it may never have left."""
+        return time.monotonic() - moment > self.lease * (1 - 1 / _RENEWALS)
 
     def _tick(self) -> None:
-        if self._stood_still(now := time.monotonic()):
+        now = time.monotonic()
+        if self._long_ago(self._ticked):
             self._stall = max(self._stall, now - self._ticked)
             self._hear(News.STALL)
         self._ticked = now
