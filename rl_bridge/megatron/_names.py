@@ -68,7 +68,7 @@ def table(model_type: str, names: Table | None) -> Table:
     if names is None and model_type not in _FAMILIES:
         raise LayoutError(
             f"Megatron's names are known for {', '.join(_FAMILIES)}, not for {model_type!r}: "
-            "give what it adds to Llama's as names=, as docs/megatron.md shows"
+            "give what it adds to Llama's as names=, as docs/trainers.md shows"
         )
     for key, value in (names or {}).items():
         if not (

@@ -1,3 +1,3 @@
-"""The verl checkpoint engine named `rl_bridge`. verl finds it by entry point. See docs/verl.md."""
+"""The verl checkpoint engine named `rl_bridge`. verl finds it by entry point. See docs/frameworks.md."""
 
 __all__: list[str] = []

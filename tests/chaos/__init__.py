@@ -1,1 +1,1 @@
-"""Random faults on real processes, with every applied byte verified. docs/contributing.md describes it."""
+"""Random faults on real processes, with every applied byte verified. docs/testing.md describes it."""

@@ -24,10 +24,10 @@ from tests.rl_bridge.engines import toy_engine
 from . import pages
 
 NOT_RUN = {
-    ("megatron.md", "train_step()"): "needs Megatron's ranks; tests/rl_bridge/trainers covers it",
-    ("megatron.md", "names=names"): "the same, and they read their table from this sample",
+    ("trainers.md", "train_step()"): "needs Megatron's ranks; tests/rl_bridge/trainers covers it",
+    ("trainers.md", "names=names"): "the same, and they read their table from this sample",
     ("getting-started.md", "in subscriber:"): "it runs beside the sample before it",
-    ("trl.md", "synced("): "needs TRL; tests/frameworks covers it",
+    ("frameworks.md", "synced("): "needs TRL; tests/frameworks covers it",
     ("engines.md", "WeightTransferTrainerFactory"): "needs vLLM; tests/engines covers that interface",
 }
 PRELUDES = {}
@@ -175,12 +175,6 @@ def _(scene):
     scene.replace("127.0.0.1:7000", until(lambda: addresses)[0])
     scene.give(transport=transport, w=torch.ones(2))
     scene.afterwards(lambda: len(messages) == 1)
-
-
-@prelude("launching.md", "publish(model, version=0)")
-def _(scene):
-    scene.setenv(RL_BRIDGE_URL=f"tcp://{_free_address()}")
-    scene.give(model=_linear())
 
 
 @prelude("trainers.md", "publisher.publish(model, version=step)")

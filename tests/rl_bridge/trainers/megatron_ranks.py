@@ -76,7 +76,7 @@ FAMILIES = {
         | {"add_qkv_bias": True, "moe_shared_expert_intermediate_size": 12, "moe_shared_expert_gate": True},
     ),
 }
-_EXAMPLE = pages.samples(ROOT / "docs/megatron.md")[1].code
+(_EXAMPLE,) = (s.code for s in pages.samples(ROOT / "docs/trainers.md") if "names=names" in s.code)
 QWEN2_MOE = ast.literal_eval(ast.parse(_EXAMPLE).body[0].value)
 for family in FAMILIES:  # before the fork, so that it is imported once
     transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[family]]

@@ -3,7 +3,7 @@ import re
 from tests import ROOT
 from tests.rl_bridge.tools.goodput.test_simulator import goodput, run
 
-PAGE = (ROOT / "docs" / "goodput.md").read_text()
+PAGE = (ROOT / "docs" / "ntp.md").read_text()
 
 
 def test_the_figures_are_what_the_command_gives():
