@@ -6,13 +6,14 @@ import os
 
 _EVERYWHERE = [
     "anyio._backends._asyncio",
+    "encodings.idna",
+    "multiprocessing.popen_forkserver",
     "numpy.ma",
     "pytest",
     "resilience.ntp",
     "rl_bridge.blocking",
+    "tests.procs",
     "torch.distributed.tensor",
-    "transport.backends._shm",
-    "transport.backends._tcp",
 ]
 # The tests on a GPU need no transformers, whose import can start CUDA, and no stand-ins.
 _WITHOUT_A_GPU = [
@@ -23,11 +24,13 @@ _WITHOUT_A_GPU = [
     "rl_bridge.models",
     "transformers.models.auto.modeling_auto",
     "transformers.models.llama.modeling_llama",
+    "typer.testing",
 ]
 
 gc.disable()
 for name in _EVERYWHERE:
     importlib.import_module(name)
+importlib.import_module("transport._link.registry").ranked()  # imports every backend, as `auto` does
 if not os.environ.get("TESTS_ON_GPU"):
     for name in _WITHOUT_A_GPU:
         importlib.import_module(name)

@@ -25,13 +25,15 @@ class Case:
 
 
 SMALL_CHUNKS = {"RL_BRIDGE_CUDA_CHUNK_MIB": "2"}  # so that messages span several
+# UCX's default hooks on mmap spin for 0.4 s in every process. They only serve RDMA's cache of registrations.
+QUICK_UCX = {"UCX_MEM_MMAP_HOOK_MODE": "reloc"}
 CASES = [
     Case("shm"),
     Case("tcp"),
     Case("tcp-tls", tls=True),
-    Case("nixl", env={"UCX_TLS": "tcp"}),
+    Case("nixl", env={"UCX_TLS": "tcp", **QUICK_UCX}),
     Case("nixl-cuda", device="cuda", marks=[pytest.mark.gpu], setup=hardware.one_gpu),
-    Case("ucx-shm", env={"UCX_TLS": "all"}),
+    Case("ucx-shm", env={"UCX_TLS": "all", **QUICK_UCX}),
     Case("ucx"),
     Case("ucx-cuda", device="cuda", marks=[pytest.mark.gpu]),
     Case("nccl-standin", env=SMALL_CHUNKS, setup=standins.install),

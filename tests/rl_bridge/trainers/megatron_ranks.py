@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import functools
+import gc
 
 import pytest
 import torch
@@ -132,6 +133,15 @@ grouped_gemm_util.assert_grouped_gemm_is_available = lambda: None  # only a forw
 CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
 
 
+def forget_groups():
+    """Megatron leaves its groups alive, and each has a thread that wakes a hundred times a second."""
+    parallel_state.destroy_model_parallel()
+    dist.barrier()
+    for group in dist.distributed_c10d._world.pg_map.keys() - {dist.group.WORLD}:
+        dist.destroy_process_group(group)
+    gc.collect()  # the last model holds some of them
+
+
 def build(family, tp=1, pp=1, vp=None, ep=1, etp=None, overlap=False, fused_norms=False, **more):
     """The config in transformers' words, and this rank's chunks in Megatron's DistributedDataParallel."""
     theirs, ours = FAMILIES[family]
@@ -144,7 +154,7 @@ def build(family, tp=1, pp=1, vp=None, ep=1, etp=None, overlap=False, fused_norm
         "expert_model_parallel_size": ep,
         "expert_tensor_parallel_size": etp,
     }
-    parallel_state.destroy_model_parallel()
+    forget_groups()
     parallel_state.initialize_model_parallel(**degrees, create_gloo_process_groups=False)
     options = {"num_layers": 4, "hidden_size": 16, "ffn_hidden_size": 24, "num_attention_heads": 8}
     options |= {

@@ -22,9 +22,8 @@ def test_a_flat_range_is_a_few_boxes_in_order(shape, data):
 
 def test_deepspeed_and_fsdp1(tmp_path):
     """One test, so that one worker imports DeepSpeed and starts the ranks."""
-    with gloo_ranks(
-        "tests.rl_bridge.trainers.flat_ranks", 3, tmp_path / "store", DS_ACCELERATOR="cpu"
-    ) as run:
+    env = {"DS_ACCELERATOR": "cpu", "TORCHDYNAMO_DISABLE": "1"}  # or each rank loads the compiler for Muon
+    with gloo_ranks("tests.rl_bridge.trainers.flat_ranks", 3, tmp_path / "store", **env) as run:
         for trainer in "zero-1", "zero-2", "zero-3", "fsdp1", "fsdp1-orig", "fsdp1-mixed":
             assert run("synced", trainer, "llama") == [21] * 3
         # With LoRA. PEFT's forward pass fails on packed experts under FSDP1.

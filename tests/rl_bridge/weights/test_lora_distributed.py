@@ -67,7 +67,8 @@ def sharded(model, how, meshes):
 
 
 def fork_ranks(parent, store):
-    """From one process, so that peft is imported once."""
+    """From one process, so that peft and the compiler are imported once."""
+    torch.compile(nn.Identity())
     gc.freeze()
     for rank in range(1, WORLD):
         multiprocessing.get_context("fork").Process(target=serve, args=(None, rank, store)).start()
