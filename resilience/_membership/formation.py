@@ -66,6 +66,8 @@ def seat_free(roster: Roster, me: MemberRecord, held: View | None) -> bool:
 
 def lacks_only_silent(roster: Roster, view: View) -> bool:
     """Whether the trainer's run could still go on, if the ranks that it has lost came back."""
+    if any(roster.members[m].reconfigured != count for m, count in view.whole if m in roster.members):
+        return False  # that rank has left its seat by choice
     absent = [roster.departed.get(member) for member, _ in view.whole if member not in view.seats]
     return bool(absent) and all(member is None or member.cause == Cause.SILENT for member in absent)
 

@@ -321,7 +321,7 @@ def test_what_was_staged_from_a_superseded_run_is_not_applied(url):
 
 
 def test_reconfiguring_goes_on_with_the_run(url):
-    with group(url, 2) as ranks, trainers(url, 3) as three:
+    with group(url, 2) as ranks, trainers(url, 3, lease=600) as three:  # nobody may wait for a lease
         publish(three, 1)
         assert [s.sync(timeout=10) for s in ranks] == [1, 1]
         publish(three[1:], 2)
