@@ -8,6 +8,7 @@ import urllib.parse
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, Literal
 
+import httpcore  # noqa: F401  # httpx would import it on the I/O thread
 import httpx
 import msgspec
 

@@ -4,7 +4,6 @@ import importlib.util
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Self
-from wsgiref.simple_server import WSGIServer
 
 from transport._link import sockets
 from transport._runtime import descriptors
@@ -15,6 +14,8 @@ from .rollouts import Collecting, Delivering, InboxStatistics, OutboxStatistics
 from .text import plain
 
 if TYPE_CHECKING:
+    from wsgiref.simple_server import WSGIServer
+
     from prometheus_client import Metric
 
 _Samples = Iterator[tuple[str, float | None, dict[str, str]]]

@@ -5,8 +5,6 @@ from transport._link import parse
 
 from .base import QUIET, Put, Record, Store, StoreChanges, StoreFull, Txn
 from .embedded import EmbeddedStore, StoreServer
-from .etcd import SCHEME as ETCD
-from .etcd import EtcdStore, locate
 
 __all__ = [
     "QUIET",
@@ -28,11 +26,13 @@ SCHEME = "tcp://"
 
 
 def is_etcd(url: object) -> bool:
-    return isinstance(url, str) and url.startswith(ETCD)
+    return isinstance(url, str) and url.startswith("etcd://")
 
 
 def check_url(url: str) -> None:
     if is_etcd(url):
+        from .etcd import locate  # on the caller's thread, and only for etcd: httpx takes 0.2 s and 13 MiB
+
         locate(url)
         return
     try:
@@ -46,6 +46,8 @@ def check_url(url: str) -> None:
 async def connect(url: str, token: bytes, lease: float) -> Store:
     if not is_etcd(url):
         return await EmbeddedStore.connect(url.removeprefix(SCHEME), token, lease)
+    from .etcd import EtcdStore, locate
+
     try:
         location = locate(url)
     except ValueError as error:  # a certificate is being replaced, which is no reason to end a running member

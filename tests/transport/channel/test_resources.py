@@ -130,12 +130,12 @@ SCRIPT = """
 import os, sys, threading, torch
 environment, threads, loaded = dict(os.environ), len(os.listdir("/proc/self/task")), set(sys.modules)
 import transport, resilience, rl_bridge
-assert (dict(os.environ), len(os.listdir("/proc/self/task"))) == (environment, threads)
-optional = {"ucxx", "cupy", "nccl", "nixl", "transformers", "safetensors", "matplotlib", "trio", "vllm", "grpc"}
-assert not optional & (set(sys.modules) - loaded), optional & set(sys.modules)
-assert not torch.cuda.is_initialized()
 for package in (transport, resilience, rl_bridge):
     assert all(hasattr(package, name) for name in package.__all__)
+assert (dict(os.environ), len(os.listdir("/proc/self/task"))) == (environment, threads)
+optional = {"ucxx", "cupy", "nccl", "nixl", "transformers", "safetensors", "matplotlib", "trio", "vllm", "httpx"}
+assert not optional & (set(sys.modules) - loaded), optional & set(sys.modules)
+assert not torch.cuda.is_initialized()
 
 import asyncio
 async def leave_in_mid_transfer():

@@ -1,6 +1,6 @@
 """etcd as the store, through the JSON form of its v3 API."""
 
 from .store import EtcdStore
-from .url import SCHEME, locate
+from .url import locate
 
-__all__ = ["SCHEME", "EtcdStore", "locate"]
+__all__ = ["EtcdStore", "locate"]

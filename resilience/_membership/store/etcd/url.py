@@ -7,8 +7,6 @@ from urllib.parse import unquote
 
 from transport._link import parse
 
-SCHEME = "etcd://"
-
 
 @dataclass(frozen=True)
 class Location:
@@ -21,7 +19,7 @@ class Location:
 
 def locate(url: str) -> Location:
     """The files are read on each call, so a new connection takes up a renewed certificate."""
-    rest, _, query = url.removeprefix(SCHEME).partition("?")
+    rest, _, query = url.removeprefix("etcd://").partition("?")
     hosts, _, job = rest.partition("/")
     if "@" in hosts:
         raise ValueError("an etcd URL takes no user name or password: use ?ca=FILE&cert=FILE&key=FILE")
