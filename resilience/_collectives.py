@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 from torch._C._distributed_c10d import Store
 
-from transport._runtime import descriptors
+from transport._runtime import descriptors, fault_point
 
 from ._layout import check_rank
 
@@ -201,8 +201,9 @@ class Collectives:
 
     def _form(self, store: Store, host: str) -> Any:
         gpu = str(torch.cuda.get_device_properties(self.device).uuid) if self.device.type == "cuda" else ""
-        gpus = set(self._gather(store, "gpu", f"gpu:{gpu}")) - {"gpu:"}
-        nccl = len(gpus) == self.world_size and dist.is_nccl_available()
+        gpus = self._gather(store, "gpu", f"gpu:{gpu}")
+        fault_point("collectives.gathered", gpus)
+        nccl = len(set(gpus) - {"gpu:"}) == self.world_size and dist.is_nccl_available()
         patience = self._timeout if nccl else min(self._timeout, _GLOO_CONNECT)
         backend = self._make_nccl(store) if nccl else self._make_gloo(store, host, patience)
         if _RECONFIGURE and backend.supports_reconfigure:

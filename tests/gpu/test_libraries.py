@@ -24,7 +24,7 @@ def _compile_and_call(parent):
 
     from tests.gpu.standins import cuda
 
-    driver._api, streams.cuda = lambda: cuda.driver_api, cuda.torch_cuda
+    sys.modules["cuda.bindings.driver"], streams.cuda = cuda.driver_api, cuda.torch_cuda
     # CUDA's own answer shows that CuPy took the arguments.
     with pytest.raises(cupy.cuda.runtime.CUDARuntimeError) as caught:
         pieces.KERNEL.launch(0, SimpleNamespace(__cuda_stream__=lambda: (0, 1234)), 1, 0, 0, 0)

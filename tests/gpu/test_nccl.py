@@ -210,12 +210,15 @@ def test_bytes_from_a_kernel_that_was_stopped_are_not_delivered(spawn):
 
 
 def test_a_revoked_link_waits_for_its_abort_however_long_that_is_put_off(monkeypatch):
+    from transport._runtime.cuda import nccl
     from transport.backends import _nccl_owner
 
+    comm = types.SimpleNamespace(ready=lambda: True, launch=lambda *_: None, revoke=lambda: None)
+    monkeypatch.setattr(nccl, "Communicator", lambda *_: comm)
     monkeypatch.setattr(_nccl_owner, "_REVOKE_SECONDS", -1.0)
     lane = _nccl_owner.Lane()
-    lane._comm = types.SimpleNamespace(ready=lambda: True, revoke=lambda: None)
-    lane.in_flight.append(None)
+    lane.connect(b"", sending=True)
+    lane.launch(torch.zeros(1), stream=0)
     assert [lane.stop(), lane.stop()] == [False, True]
 
 

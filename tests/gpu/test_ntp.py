@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from resilience._collectives import Collectives
 from resilience.ntp._gradients import GradientSync
 from resilience.ntp._routes import Gradient
 from resilience.ntp._units import FusedSplit, Seat, Split
+from tests.fault_points import arm
 from tests.procs import until
 from tests.resilience.ntp import mlp
 
@@ -22,10 +22,11 @@ STEPS = 8
 def _as_if_on_gpus_of_their_own():
     hardware.nccl_host()
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"
-    gather = Collectives._gather
-    Collectives._gather = lambda self, store, topic, value: gather(
-        self, store, topic, f"{value}-{os.getpid()}" if topic == "gpu" else value
-    )
+    arm("collectives.gathered", _tell_apart)
+
+
+def _tell_apart(gpus):
+    gpus[:] = [f"{gpu}-{rank}" for rank, gpu in enumerate(gpus)]
 
 
 def _train(parent, url, device, replica, rank, doomed):

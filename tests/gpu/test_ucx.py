@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import transport
+from tests.fault_points import tune
 from tests.gpu import hardware
 from tests.transport import samples
 from transport.backends import _rdma
@@ -48,7 +49,8 @@ def test_a_gpu_takes_the_nearest_of_the_fastest_ports(tmp_path, monkeypatch, pla
 def _count_contexts(parent, sysfs, device):
     if device == "cuda":
         hardware.one_gpu()
-    _rdma.SYSFS, ucx, made = sysfs, library.load(), []
+    tune(_rdma, "SYSFS", sysfs)
+    ucx, made = library.load(), []
     ucx.UCXContext = lambda *args, new=ucx.UCXContext: made.append(None) or new(*args)
 
     async def send(address, seed):

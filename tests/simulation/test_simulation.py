@@ -1,5 +1,6 @@
 """A share of the schedules, and proof that each of their checks can fail."""
 
+import dataclasses
 import math
 import os
 import subprocess
@@ -8,7 +9,6 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from resilience._agreement import leader
 from resilience._agreement.follower import Follower
 from resilience._agreement.leader import Leader
 from resilience._agreement.messages import Phase
@@ -70,12 +70,22 @@ def a_group_grows_during_an_offer(patch):
 
 
 def only_the_latest_stay_is_kept(patch):
-    patch(Leader, "_grant", lambda self, past, stay: self._set(stays={past: stay}))
+    decide = Leader.decide
+
+    def decide_and_forget(self, *args, **options):
+        before = self.order.stays.items()
+        if granted := [item for item in decide(self, *args, **options).stays.items() if item not in before]:
+            self.order = replace(self.order, stays=dict(granted[-1:]))
+        return self.order
+
+    patch(Leader, "decide", decide_and_forget)
 
 
 def a_cancelled_poll_counts(patch):
-    take_back = Follower.take_back
-    patch(Follower, "take_back", lambda self: None if self._calls.polls else take_back(self))
+    answer, poll, take_back, polled_last = Follower.answer, Follower.poll, Follower.take_back, set()
+    patch(Follower, "poll", lambda self: polled_last.add(self) or poll(self))
+    patch(Follower, "answer", lambda self: polled_last.discard(self) or answer(self))
+    patch(Follower, "take_back", lambda self: None if self in polled_last else take_back(self))
 
 
 def a_fetch_is_reported_when_it_starts(patch):
@@ -90,17 +100,22 @@ def a_fetch_is_reported_when_it_starts(patch):
 
 
 def a_restart_goes_on_with_the_term(patch):
-    with_run = formation._with_run
+    def same_run(roster, team, *args, **options):
+        before, view = roster.views.get(team), formation.next_view(roster, team, *args, **options)
+        return replace(view, run=before.run, term=before.term) if before and view else view
 
-    def same_run(roster, before, view, now):
-        view = with_run(roster, before, view, now)
-        return replace(view, run=before.run, term=before.term) if before else view
-
-    patch(formation, "_with_run", same_run)
+    patch(transactions, "next_view", same_run)
 
 
 def the_leader_ignores_a_new_run(patch):
-    patch(leader, "_superseded", lambda stamp, catalog: False)
+    decide = Leader.decide
+
+    def decide_without_the_news(self, now, statuses, catalog, **options):
+        if self.order.stamp and catalog.head and catalog.head.stamp.run > self.order.stamp.run:
+            catalog = dataclasses.replace(catalog, head=None)
+        return decide(self, now, statuses, catalog, **options)
+
+    patch(Leader, "decide", decide_without_the_news)
 
 
 def views_are_written_blindly(patch):
@@ -115,11 +130,15 @@ def epochs_count_on_after_the_store_forgot(patch):
 
 
 def retries_never_end(patch):
-    patch(Retries, "due", lambda self, stamp, _: self._tries[stamp].again if stamp in self._tries else 0)
+    failed = Retries.failed
+    patch(
+        Retries, "failed", lambda self, now, stamp, fault, _, news: failed(self, now, stamp, fault, (), news)
+    )
 
 
 def a_failed_fetch_is_never_tried_again(patch):
-    patch(Retries, "due", lambda self, stamp, _: math.inf if stamp in self._tries else 0)
+    due = Retries.due
+    patch(Retries, "due", lambda *args: 0 if due(*args) == -math.inf else math.inf)
 
 
 def nobody_summarises(patch):
@@ -145,7 +164,7 @@ def nobody_summarises(patch):
 )
 def test_damage_to_the_real_code_is_caught(damage, rule, faults, monkeypatch):
     damage(monkeypatch.setattr)
-    for seed in range(1000):
+    for seed in range(3000):  # the rarest shows in about one of 200
         try:
             Schedule(seed).run(faults)
         except Violation as violation:

@@ -31,7 +31,7 @@ import numpy as np
 import torch
 from cuda.bindings import driver as real_driver
 
-from transport._runtime.cuda import driver, streams
+from transport._runtime.cuda import streams
 
 from . import native, require
 
@@ -266,6 +266,7 @@ _CONSTANTS = """CUresult CUstream_flags CUevent_flags CUstreamCaptureMode CUipcM
 CU_MEMHOSTREGISTER_PORTABLE CU_MEMHOSTREGISTER_DEVICEMAP"""
 driver_api = SimpleNamespace(
     **{name: getattr(real_driver, name) for name in _CONSTANTS.split()},
+    __spec__=None,
     cuInit=_ok,
     cuDeviceGet=lambda index: (_OK, index),
     cuDevicePrimaryCtxRetain=lambda device: (_OK, device),
@@ -347,8 +348,7 @@ def _cpu(tensor):
 
 
 def install():
-    sys.modules["cupy"] = cupy
-    driver._api = lambda: driver_api
+    sys.modules.update({"cupy": cupy, "cuda.bindings.driver": driver_api})
     streams.cuda = torch_cuda
     streams.gpu = lambda device: int(os.environ.get("STANDIN_INDEX", 0))
     streams.empty = streams.scratch = lambda shape, dtype, index, new=torch.empty: new(shape, dtype=dtype)

@@ -1,6 +1,7 @@
 """Trainer models as they come, and LoRA both ways, against PEFT's own merge and its own saved files."""
 
 import copy
+import functools
 import itertools
 import time
 
@@ -18,6 +19,7 @@ from transport._runtime import inject
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TOKENS = torch.tensor([[1, 5, 9, 2]])
+compiled = functools.partial(torch.compile, backend="eager")  # the same wrapper, without loading the compiler
 
 
 def llama(seed=0, dtype=torch.float32):
@@ -172,7 +174,7 @@ def test_the_adapter_alone_has_the_names_that_peft_saves(url, options):
     model, generator = adapted(llama(), **options), peft.get_peft_model(llama(), config(**options)).eval()
     saved = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     assert resolve(model).keys() == resolve(model.get_base_model()).keys() == saved.keys()
-    sent = sync(url, torch.compile(ValueHead(model)), generator, lora="adapter")
+    sent = sync(url, compiled(ValueHead(model)), generator, lora="adapter")
     assert sent == sum(tensor.nbytes for tensor in saved.values())
     assert torch.equal(generator(TOKENS).logits, model(TOKENS).logits)
 
@@ -201,11 +203,11 @@ def test_wrappers_nest_in_any_order_and_a_value_head_is_not_sent(url):
     model = adapted(llama(), modules_to_save=["lm_head"])
     expected = merged(model)
     layers = model.get_base_model().model.layers
-    layers[0] = torch.compile(checkpoint_wrapper(layers[0]))
+    layers[0] = compiled(checkpoint_wrapper(layers[0]))
     up = layers[1].mlp.up_proj
     up.base_layer, up.lora_A["default"] = map(checkpoint_wrapper, (up.base_layer, up.lora_A["default"]))
     target = blank(expected)
-    orders = itertools.permutations([torch.compile, checkpoint_wrapper, ValueHead])
+    orders = itertools.permutations([compiled, checkpoint_wrapper, ValueHead])
     with Subscriber(url, target) as subscriber, Publisher(url) as publisher:
         for version, order in enumerate(orders):
             wrapped = model
@@ -255,7 +257,7 @@ def test_rename(url, rename):
 
 
 def test_a_miss_or_a_clash_fails_before_any_write(url):
-    model, generator = torch.compile(adapted(llama())), llama(1)
+    model, generator = compiled(adapted(llama())), llama(1)
     with pytest.raises(LayoutError, match=r"both 'model.layers.0.*and 'model.layers.1"):
         sync(url, model, generator, rename={"model.layers.1": "model.layers.0"})
     with pytest.raises(LayoutError, match=r"'lm_head.weight'; the nearest names are \['head.weight'"):
