@@ -6,22 +6,26 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test lint test-gpu test-rdma test-engines test-vllm test-vllm-oldest test-sglang chaos simulate
+.PHONY: demo test pytest lint test-gpu test-rdma test-engines test-vllm test-vllm-oldest test-sglang chaos simulate
 .PHONY: test-frameworks test-trl test-verl
 
 demo: .venv/demo-ready
 	$(BIN)/rl-bridge demo $(ARGS)
 
+# Side by side, so that mypy's first run uses the time that the tests spend waiting.
+test: .venv/test-ready
+	$(MAKE) --jobs=2 --keep-going --no-print-directory lint pytest
+
 # Hundreds of processes start, and each would compile the source again.
-test: export PYTHONDONTWRITEBYTECODE :=
-test: lint
+pytest: export PYTHONDONTWRITEBYTECODE :=
+pytest: .venv/test-ready
 	.ci/install-etcd
 	$(BIN)/pytest -m "not gpu" -n 3 --dist worksteal -q $(ARGS)
 
 lint: .venv/test-ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	nice -n 19 $(BIN)/mypy
 	$(BIN)/lint-imports
 
 # Uses $(PYTHON) as it is, since a GPU machine has its own torch and may have no network.
