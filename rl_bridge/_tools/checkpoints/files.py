@@ -45,7 +45,10 @@ def is_json(path: Path) -> bool:
     """By content where the name does not tell, as in the hub's cache."""
     if path.suffix.lower() in (".json", ".safetensors"):
         return path.suffix.lower() == ".json"
-    return b"{" in _read(path, 0, 8).lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")[:1]
+    start = _read(
+        path, 0, 8
+    )  # In safetensors it is a length, which may begin with a brace but ends in zeros.
+    return start.lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").startswith(b"{") and not start.endswith(bytes(4))
 
 
 def json_object(path: Path) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 from rl_bridge._tools.checkpoints.reading import Checkpoint
+from rl_bridge._tools.plan.model import load
 
 EMBEDDING = "model.embed_tokens.weight"
 
@@ -38,3 +39,10 @@ def test_an_index_that_puts_a_tensor_in_two_files_is_refused(tmp_path):
     )
     with pytest.raises(ValueError, match="gives 'w' twice"):
         Checkpoint(str(index))
+
+
+def test_a_file_without_a_suffix_is_known_by_its_content_whatever_its_headers_length(tmp_path):
+    """The hub's cache has such names. The first bytes of this length are a space and a brace."""
+    header = b'{"w": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}}'.ljust(0x7B20)
+    (blob := tmp_path / "5af571cb").write_bytes(len(header).to_bytes(8, "little") + header + b"\x07")
+    assert list(load([str(blob)]).tensors) == ["w"]
