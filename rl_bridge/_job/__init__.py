@@ -5,7 +5,7 @@ from .hooks import require_hooks
 from .job import Change, Changes, Job, Member, RoleName, describe
 from .launch import default_url, launched
 from .metrics import Metrics
-from .observer import Observer, decoded, observing, survey
+from .observer import Observer, decoded, observing
 from .rollouts import GroupTraffic, Inbox, InboxStatistics, Item, Outbox, OutboxStatistics
 from .text import plain
 
@@ -32,5 +32,4 @@ __all__ = [
     "plain",
     "require_hooks",
     "rollouts",
-    "survey",
 ]

@@ -3,19 +3,16 @@
 import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import TypeVar
 
 import anyio
 import msgspec
 
-from resilience._membership import MemberRecord, Roster, Session, questions
+from resilience._membership import MemberRecord, Session, questions
 from resilience._membership.store import is_etcd
 from transport import PeerLost, ProtocolError, TransportError
 from transport._link import LEASE, check_seconds, job_token
 from transport._runtime import IoThread, msgpack, together, within
-
-from .rollouts import inboxes
 
 T = TypeVar("T")
 _AT_ONCE = 128  # connections, well within the usual limit of 1024 descriptors
@@ -99,30 +96,3 @@ def observing(url: str, timeout: float) -> Iterator[tuple[IoThread, Observer]]:
             yield io, observer
         finally:
             io.call_blocking(observer.aclose, shield=True)
-
-
-@dataclass(frozen=True)
-class Survey:
-    """The members' answers to one question."""
-
-    roster: Roster
-    """As it was at the end: `members`, `views`, `departed`, `progress` and `head`."""
-    asked: dict[str, MemberRecord]
-    """The members and inboxes that were live at the start, by id. Each is in `answers` or in `errors`."""
-    answers: dict[str, bytes]
-    errors: dict[str, str]
-    silent: set[str]
-    """Of those in `errors`, the ones that gave no sign in time."""
-
-
-def survey(url: str, topic: str, *, timeout: float = 5.0) -> Survey:
-    """Every live member's and inbox's answer to one question. Raises `TimeoutError` if the store cannot be reached."""
-    with observing(url, timeout) as (io, observer):
-
-        async def work() -> tuple[dict[str, MemberRecord], dict[str, bytes], dict[str, str]]:
-            await observer.refresh()
-            asked = observer.roster.members | {inbox.id: inbox for inbox in inboxes(observer.roster)}
-            return asked, *await observer.each(asked.values(), lambda m: observer.ask(m, topic))
-
-        found = io.call_blocking(work)
-    return Survey(observer.roster, *found, observer.silent)

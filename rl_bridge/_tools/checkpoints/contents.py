@@ -1,5 +1,7 @@
 """Which tensors the current version has, by asking those who hold it."""
 
+import contextlib
+
 import torch
 from msgspec.structs import replace
 
@@ -9,49 +11,59 @@ from resilience._membership import TRAINER, Session, new_id
 from resilience._transfer import ReadClient, Refused
 from transport import TransportError
 from transport._link import Settings
-from transport._runtime import DTYPE_NAMES, DTYPES, IoThread, within
+from transport._runtime import DTYPE_NAMES, DTYPES, within
+
+from ..._job import observing
+
+_NO_VERSION = "no live member holds a complete version"
 
 
-class _Asking(Session):
-    """A view of the job for a process that is not a member of it."""
+def published_entries(url: str, timeout: float, dtype: torch.dtype | None, partial: bool) -> list[Entry]:
+    settings, why_none = Settings.checked(), _NO_VERSION
 
-    why_none = ""
-
-    async def entries(self, settings: Settings, dtype: torch.dtype | None, partial: bool) -> list[Entry]:
+    async def ask() -> list[Entry]:
+        nonlocal why_none
         while True:
-            self.check()
-            self.why_none = "no live member holds a complete version"
-            members, versions = self.roster.members, catalog(self.roster, ()).versions
-            holdings = versions[max(versions)] if versions else ()
-            published = {h.digest: h.member for h in holdings if members[h.member].team == TRAINER}
-            copies = {h.digest: h.member for h in holdings if members[h.member].team != TRAINER}
-
-            async def describe(holders: dict[bytes, str]) -> dict[str, ShardLayout]:
-                return {m: await _describe(self, m, digest, settings) for digest, m in holders.items()}
-
+            observer.check()
             try:
-                for manifest in (await describe({h.manifest: h.member for h in holdings[:1]})).values():
-                    trainer = await describe(published)
-                    found, lacking = _held(manifest, trainer, {}, dtype)
-                    if lacking:
-                        found, lacking = _held(manifest, trainer, await describe(copies), dtype)
-                    if found and (partial or not lacking):
-                        return found
-                    self.why_none = (
-                        f"no live member holds all of {lacking[0]!r}{f' as {dtype}' * bool(dtype)}, and "
-                        f"{len(lacking)} tensors are lacking in all; --partial writes the others"
-                    )
-            except (TransportError, Refused) as error:
-                self.why_none = str(error)
-            await self.changed.wait(0.5)
+                return await _entries(observer, settings, dtype, partial)
+            except (TransportError, Refused, _Lacking) as error:
+                why_none = str(error)
+            await observer.changed.wait(0.5)
+
+    with observing(url, timeout) as (io, observer):
+        return io.call_blocking(lambda: within(timeout, ask, lambda: why_none))
 
 
-async def _describe(session: Session, member: str, digest: bytes, settings: Settings) -> ShardLayout:
-    source = await ReadClient.dial(session, member, new_id(), settings)
-    try:
-        return await source.describe(digest)
-    finally:
-        await source.aclose()
+class _Lacking(Exception):
+    """The live members do not hold enough, for now."""
+
+
+async def _entries(
+    session: Session, settings: Settings, dtype: torch.dtype | None, partial: bool
+) -> list[Entry]:
+    async def describe(member: str, digest: bytes) -> ShardLayout:
+        async with contextlib.aclosing(await ReadClient.dial(session, member, new_id(), settings)) as source:
+            return await source.describe(digest)
+
+    members, versions = session.roster.members, catalog(session.roster, ()).versions
+    if not versions:
+        raise _Lacking(_NO_VERSION)
+    holdings = versions[max(versions)]
+    published = {h.digest: h.member for h in holdings if members[h.member].team == TRAINER}
+    copies = {h.digest: h.member for h in holdings if members[h.member].team != TRAINER}
+    manifest = await describe(holdings[0].member, holdings[0].manifest)
+    trainer = {member: await describe(member, digest) for digest, member in published.items()}
+    found, lacking = _held(manifest, trainer, {}, dtype)
+    if lacking:
+        generators = {member: await describe(member, digest) for digest, member in copies.items()}
+        found, lacking = _held(manifest, trainer, generators, dtype)
+    if lacking and not (partial and found):
+        raise _Lacking(
+            f"no live member holds all of {lacking[0]!r}{f' as {dtype}' * bool(dtype)}, and "
+            f"{len(lacking)} tensors are lacking in all; --partial writes the others"
+        )
+    return found
 
 
 def _held(
@@ -78,20 +90,3 @@ def _held(
         else:
             lacking.append(name)
     return found, lacking
-
-
-def published_entries(
-    url: str, timeout: float | None, dtype: torch.dtype | None, partial: bool
-) -> list[Entry]:
-    settings = Settings.checked()
-    session = _Asking(url, settings.token, settings.lease)
-
-    async def ask() -> list[Entry]:
-        await session.open()
-        return await session.entries(settings, dtype, partial)
-
-    with IoThread.acquire() as io:
-        try:
-            return io.call_blocking(lambda: within(timeout, ask, lambda: session.why_none or session.outage))
-        finally:
-            io.call_blocking(session.aclose, shield=True)

@@ -12,7 +12,7 @@ from resilience import LayoutError
 from resilience._layout import Needs, ShardLayout, needs
 from resilience._membership import TRAINER, TRAINING, MemberRecord, Stamp
 from transport import ProtocolError
-from transport._runtime import in_thread
+from transport._runtime import fault_point, in_thread
 
 from ..._job import Observer, decoded, describe, observing
 from ..._member import CHECKSUMS, HOLDINGS, LAYOUT, CheckedPart, Checksums, Held, Holdings, Question
@@ -68,6 +68,7 @@ class _Verifying:
             advanced = await self._round(pending, trainers)
             now = time.monotonic()
             stuck = {i: stuck.get(i, now) for i in pending if i not in advanced}
+            fault_point("verify.stuck", stuck)
             for i in list(pending):
                 if i in self._lost:
                     pending.pop(i).reason = self._lost[i]

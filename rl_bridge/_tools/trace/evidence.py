@@ -20,7 +20,7 @@ from resilience._membership import (
 )
 from transport._runtime.recorder import MAX_BYTES, SUFFIX
 
-from ..._job import survey
+from ..._job import observing, rollouts
 
 NO_ANSWER = Reason(Cause.NO_ANSWER, "does not answer (frozen, cut off, or its host is down)")
 _SLACK = 0.5  # seconds by which a dump may be late
@@ -88,21 +88,28 @@ def _read(directory: Path) -> Evidence:
 
 
 def from_job(url: str, timeout: float) -> Evidence:
-    found = survey(url, "trace", timeout=timeout)
-    roster, evidence = found.roster, Evidence()
-    for member_id, answer in found.answers.items():
-        evidence.add(f"the answer of {found.asked[member_id].label}", answer)
+    with observing(url, timeout) as (io, observer):
+
+        async def ask() -> tuple[dict[str, MemberRecord], dict[str, bytes], dict[str, str]]:
+            await observer.refresh()
+            asked = observer.roster.members | {inbox.id: inbox for inbox in rollouts.inboxes(observer.roster)}
+            return asked, *await observer.each(asked.values(), lambda member: observer.ask(member, "trace"))
+
+        asked, answers, errors = io.call_blocking(ask)
+    roster, evidence = observer.roster, Evidence()
+    for member_id, answer in answers.items():
+        evidence.add(f"the answer of {asked[member_id].label}", answer)
     evidence.running = {dump.header.owner.id for dump in evidence.dumps}
     silent = []
-    for member_id, error in found.errors.items():
+    for member_id, error in errors.items():
         member = roster.members.get(member_id)
         # One that keeps its lease all the while is alive, and it is this tool that cannot get through.
-        if member and member_id in found.silent and member.lease >= timeout:
+        if member and member_id in observer.silent and member.lease >= timeout:
             silent.append(member)
         elif member or member_id not in roster.departed:
-            evidence.problems.append(f"{(member or found.asked[member_id]).label} gave no dump: {error}")
+            evidence.problems.append(f"{(member or asked[member_id]).label} gave no dump: {error}")
     evidence.listed = _listed(roster, silent)
-    if not (found.asked or roster.departed):
+    if not (asked or roster.departed):
         evidence.problems.append(
             "the job has no members; for one that has ended, give its RL_BRIDGE_TRACE_DIR"
         )

@@ -12,7 +12,7 @@ import torch
 import rl_bridge
 import transport
 from rl_bridge import blocking
-from rl_bridge._job import survey
+from rl_bridge._tools.trace import evidence
 from tests.etcd import Certificates, free_address
 from tests.procs import times_out_saying, until
 from tests.rl_bridge.job.rollouts.soak import soak
@@ -152,8 +152,8 @@ def test_old_items_are_refused_and_the_tools_show_it(url, tmp_path, monkeypatch)
         }
         assert scraped["rl_bridge_inbox_items_total", "refused"] == 3
         assert scraped["rl_bridge_outbox_items_total", None] == 5
-        (answer,) = survey(url, "trace").answers.values()
-        assert answer.count(b'"kind":"refuse"') == 3
+        (dump,) = evidence.from_job(url, 5).dumps
+        assert [event.kind for event in dump.events].count("refuse") == 3
         with pytest.raises(TimeoutError):
             inbox.get(min_version=4, timeout=0)
     assert not any(family.samples for family in rl_bridge.Metrics().collect())

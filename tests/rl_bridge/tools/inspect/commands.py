@@ -1,14 +1,11 @@
 """The commands, run in this process."""
 
 import json
-import time
-from types import SimpleNamespace
-from unittest import mock
 
 from typer.testing import CliRunner
 
 from rl_bridge._tools.cli import app
-from rl_bridge._tools.inspect import verifying
+from transport._runtime import inject
 
 
 def run(*arguments):
@@ -25,7 +22,12 @@ def verify(url, timeout=20):
 
 def verify_briefly(url, timeout=20):
     """Members have as long as ever to answer, but a rank that cannot be compared is soon given up."""
-    with mock.patch.object(verifying, "time", SimpleNamespace(monotonic=lambda: 1000 * time.monotonic())):
+
+    def age(stuck_since):
+        for member in stuck_since:
+            stuck_since[member] -= 0.6 * timeout
+
+    with inject("verify.stuck", age):
         return verify(url, timeout)
 
 

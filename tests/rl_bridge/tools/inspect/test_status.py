@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from resilience._membership.member import Membership, new_id
 from resilience._membership.records import MEMBER, TRAINING, MemberRecord
 from rl_bridge import blocking
-from rl_bridge._job.observer import survey
+from rl_bridge._job import observing
 from rl_bridge._job.text import plain
 from tests.etcd import Etcd
 from tests.procs import until
@@ -23,6 +23,11 @@ from transport._link.sockets import job_token
 from transport._runtime.io_thread import IoThread
 
 NASTY = "\x1b]0;title\x07\x9b2J\r\n\u202e[red]:smile:"
+
+
+def roster(url):
+    with observing(url, 5) as (_, observer):
+        return observer.roster
 
 
 def pick(rows, *keys):
@@ -43,8 +48,8 @@ def test_a_job_with_a_lagging_a_frozen_and_a_long_dead_member(store, spawn):
         (doomed,), (polite,) = cluster.group("doomed", lease=2), cluster.group("polite", lease=2)
         polite.close()
         doomed.kill()
-        until(lambda: sum(key.startswith(MEMBER) for key in survey(url, "status").roster.records) == 4)
-        assert not survey(url, "status").roster.departed  # the store has forgotten both
+        until(lambda: sum(key.startswith(MEMBER) for key in roster(url).records) == 4)
+        assert not roster(url).departed  # the store has forgotten both
 
         found = status(url)
         assert found["version"] == 7
