@@ -20,6 +20,7 @@ from rl_bridge._tools.bench.sync.workload import synthetic
 from rl_bridge._tools.bench.transport import suite as channels
 from rl_bridge._tools.bench.transport.end import Load
 from rl_bridge._tools.procs import ChildError, Supervisor
+from rl_bridge._tools.ranks import share_gpus
 from transport._runtime import Buffer, Checksum, Copies
 
 _BYTES, _ROUNDS = 2 << 30, 9
@@ -108,7 +109,7 @@ def _sync(bench: Bench) -> Iterator[Row]:
     theirs = measure(
         Bench(bench.supervisor, 3), load, peers.gather_and_broadcast, device="cuda", bucket_bytes=256 << 20
     )
-    shared = peers.share_gpus(4)  # NCCL then runs over sockets, far from its best
+    shared = share_gpus(4)  # NCCL then runs over sockets, far from its best
     yield Row(
         f"cuda_ipc sync against NCCL all-gather + broadcast{' over sockets' if shared else ''}",
         theirs.seconds / ours.seconds,

@@ -2,7 +2,6 @@
 
 import functools
 import statistics
-import tempfile
 import time
 from collections.abc import Iterator
 
@@ -16,6 +15,7 @@ from rl_bridge._tools.bench.harness import Bench
 from rl_bridge._tools.bench.memory import release_free_memory
 from rl_bridge._tools.bench.report import Row
 from rl_bridge._tools.procs import Child, Parent, Supervisor, ask, gather
+from rl_bridge._tools.ranks import meeting_file, world
 
 _MIB = 1 << 20
 _RANKS = 3  # so that every boundary between two ranks falls inside a block
@@ -58,10 +58,10 @@ def _model(adapted: bool) -> nn.Module:
 class Rank:
     """The same processes take every case, in turn."""
 
-    def __init__(self, parent: Parent, rank: int, url: str, store: str) -> None:
+    def __init__(self, parent: Parent, rank: int, url: str, meeting: str) -> None:
         self._rank, self._url = rank, url
         torch.set_num_threads(1)
-        dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=_RANKS)
+        parent.enter(world("gloo", meeting, rank, _RANKS))
 
     def weigh(self, adapted: bool, fp8: bool) -> list[tuple[int, float]]:
         """For each version, the peak of private memory above that before the first, and the seconds."""
@@ -94,13 +94,11 @@ def _rows(case: str, ranks: list[Child], bench: Bench) -> Iterator[Row]:
 def main() -> None:
     args = harness.parser("bench.transforms", __doc__, CASES).parse_args()
     with (
-        tempfile.TemporaryDirectory() as folder,
-        Supervisor(env={"GLOO_SOCKET_IFNAME": "lo"}) as supervisor,
+        meeting_file() as meeting,
+        Supervisor() as supervisor,
         (bench := Bench(supervisor)).job() as url,
     ):
-        gather(
-            ranks := [supervisor.start(f"rank {r}", Rank, r, url, f"{folder}/store") for r in range(_RANKS)]
-        )
+        gather(ranks := [supervisor.start(f"rank {r}", Rank, r, url, meeting) for r in range(_RANKS)])
         rows = harness.measured(
             {case: functools.partial(_rows, case, ranks) for case in CASES}, args.only, bench
         )

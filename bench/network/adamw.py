@@ -17,7 +17,7 @@ STEPS = 12
 
 def cache_file(workload: Workload) -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    key = xxhash.xxh3_64_hexdigest(f"{workload.entries[0].file} {LEARNING_RATE} {STEPS}".encode())
+    key = xxhash.xxh3_64_hexdigest(f"{workload.folder} {LEARNING_RATE} {STEPS}".encode())
     return home / "rl-bridge" / f"adamw-{key}.safetensors"
 
 

@@ -5,7 +5,6 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from rl_bridge._tools.bench.report import Row
 from rl_bridge._tools.bench.sync.workload import of_model
@@ -95,15 +94,14 @@ def everything(runs: Runs) -> Iterator[Row]:
 
 
 def plan(runs: Runs) -> Iterator[Row]:
-    folder = str(Path(runs.workload.entries[0].file or "").parent)
     cases = {
         "dense to 1": ("replicas=1", runs.dense_to_one()),
         "dense to 6": ("replicas=6", runs.dense_to_six()),
         "2 hosts of 3 generators": ("replicas=6,per_host=3", runs.dense_to_two_hosts()),
     }
     for name, (layout, rounds) in cases.items():
-        command = [sys.executable, "-c", "from rl_bridge._tools.cli import main; main()", "plan", folder]
-        options = ["--generator", layout, "--link", RATE, "--json"]
+        command = [sys.executable, "-c", "from rl_bridge._tools.cli import main; main()", "plan"]
+        options = [runs.workload.folder, "--generator", layout, "--link", RATE, "--json"]
         printed = subprocess.run([*command, *options], stdout=subprocess.PIPE, check=True, timeout=120).stdout
         predicted, measured = json.loads(printed)["predicted_seconds"], seconds(rounds)
         detail = f"{predicted * 1e3:,.0f} ms predicted, {measured * 1e3:,.0f} ms measured"

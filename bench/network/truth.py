@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from resilience._layout.boxes import whole
-from rl_bridge._tools.bench.sync.workload import DTYPE, Entry, Workload
+from rl_bridge._tools.bench.sync.workload import DTYPE, Workload
 
 from . import adamw
 
@@ -31,8 +31,7 @@ class Truth:
         self._descriptor = os.memfd_create("truth")
         self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
         self.bits = mapped(self.path, workload)
-        entries = [Entry(e.name, e.shape, [whole(e.shape)], e.file) for e in workload.entries]
-        self._unsharded = Workload(workload.name, 1, 0, entries)
+        self._workload = workload
         self.reset()
 
     def __enter__(self) -> "Truth":
@@ -43,8 +42,9 @@ class Truth:
         os.close(self._descriptor)
 
     def reset(self) -> None:
-        for part, values in zip(parts(self.bits, self._unsharded, 0), self._unsharded.values(0), strict=True):
-            part.copy_(values.view(torch.int16))
+        parts = self.bits.split([math.prod(entry.shape) for entry in self._workload.entries])
+        for part, (_, full) in zip(parts, self._workload.tensors(), strict=True):
+            part.view(DTYPE).copy_(full.flatten())
 
 
 def mapped(path: str, workload: Workload) -> torch.Tensor:

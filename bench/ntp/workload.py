@@ -9,6 +9,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from resilience import ntp
 from rl_bridge import models
 from rl_bridge._tools.bench.harness import share_cores
+from rl_bridge._tools.ranks import take_gpu
 
 # Llama 3 8B at 1/16 of its width, with half its layers and so half its vocabulary: the same shares of the bytes.
 NARROW_LLAMA = {
@@ -46,11 +47,7 @@ class Workload(msgspec.Struct):
     def claim(self, degrees: tuple[int, ...], replica: int, rank: int) -> torch.device:
         """This process's share of the cores, which is the same in every job, and its device."""
         share_cores(2 * self.tp)
-        if not self.gpus:
-            return torch.device("cpu")
-        device = torch.device("cuda", (sum(degrees[:replica]) + rank) % self.gpus)
-        torch.cuda.set_device(device)
-        return device
+        return take_gpu(sum(degrees[:replica]) + rank) if self.gpus else torch.device("cpu")
 
     def build(self, place: ntp.Place) -> tuple[Any, torch.optim.Optimizer]:
         config = self.config()

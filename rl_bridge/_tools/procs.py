@@ -218,8 +218,8 @@ class Supervisor:
         return child
 
     def kill_all(self) -> None:
-        """Kill every child, and keep the server for more."""
-        kill(list(self._children))
+        """Kill every child, the newest first, and keep the server for more."""
+        kill(self._children[::-1])
 
     def _ask(self, pid: int, *pipe: int) -> int:
         """With a pipe, fork and return the new id. Without, reap `pid` and return its exit code."""

@@ -1,6 +1,7 @@
-"""Reads a checkpoint's config, its index and the headers of its safetensors files. A bad one is a ValueError."""
+"""Finds and reads a checkpoint's config, index and safetensors headers. A bad one is a ValueError."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -24,6 +25,7 @@ SAFETENSORS_DTYPES = {
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 class TensorSpec(msgspec.Struct):
@@ -31,6 +33,19 @@ class TensorSpec(msgspec.Struct):
 
     dtype: str
     shape: tuple[Annotated[int, msgspec.Meta(ge=0, lt=1 << 40)], ...]
+
+
+def local(source: str) -> Path | None:
+    """The file or folder that a user has named, or None for a name on the hub."""
+    path = Path(source).expanduser()
+    try:
+        if path.exists():
+            return path
+    except OSError as error:
+        raise ValueError(f"cannot read {source}: {error.strerror}") from None
+    if not _HUB_NAME.fullmatch(source) or path.suffix in (".json", ".safetensors"):
+        raise ValueError(f"there is no file or folder {source}")
+    return None
 
 
 def weights_in(folder: Path) -> list[Path]:

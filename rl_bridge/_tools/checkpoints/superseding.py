@@ -9,7 +9,7 @@ from pathlib import Path
 
 from resilience._layout import Entry
 
-from .files import INDEX, SINGLE, header, json_object
+from .files import INDEX, SINGLE, header, weight_map
 from .writing import nbytes, replacing
 
 _CHECKPOINTS = ("model-*-of-*.safetensors", "consolidated*.safetensors*", "pytorch_model*.bin*")
@@ -24,8 +24,8 @@ def supersede(folder: Path, entries: Sequence[Entry]) -> list[Path]:
     # The index stays, since it is what keeps a loader from the folder's other safetensors files.
     if index.is_file():
         listed = _listed(index)
-        old |= {path for path in folder.iterdir() if path.name in listed}
-        if listed != {SINGLE}:
+        old |= {path for path in folder.iterdir() if path in listed}
+        if listed != {folder / SINGLE}:
             kept.append(_unused(index))
             kept[0].write_bytes(index.read_bytes())
         metadata = {"total_size": sum(map(nbytes, entries))}
@@ -42,10 +42,9 @@ def _tensors(path: Path) -> set[str]:
     return set()
 
 
-def _listed(index: Path) -> set[str]:
+def _listed(index: Path) -> set[Path]:
     with contextlib.suppress(ValueError):
-        if isinstance(files := json_object(index).get("weight_map"), dict):
-            return set(map(str, files.values()))
+        return set(weight_map(index).values())
     return set()
 
 

@@ -18,13 +18,14 @@ def fail(message: str, status: int = 1) -> NoReturn:
 
 @contextlib.contextmanager
 def one_line_errors(status: int = 1) -> Iterator[None]:
+    from resilience import Dropped
     from transport import TransportError
 
     from ..._job import plain
 
     try:
         yield
-    except (TransportError, ChildError, OSError, ValueError, LookupError, ImportError) as error:
+    except (TransportError, Dropped, ChildError, OSError, ValueError, LookupError, ImportError) as error:
         fail(plain(" ".join(str(error).split())), status)
 
 

@@ -2,15 +2,14 @@
 
 import contextlib
 import enum
-import importlib.util
 import signal
-import threading
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.console import Console
 
-from ._errors import one_line_errors
+from ._errors import one_line_errors, require
 
 _URL = typer.Option("--url", envvar="RL_BRIDGE_URL", help="The job's coordinator or etcd.")
 
@@ -33,25 +32,16 @@ def publish(
 
     Without --url, start a coordinator on loopback. The URL is printed once the checkpoint is on offer.
     """
-    from ..._job import plain
-
+    require("publish", "models", "safetensors", "huggingface_hub")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with one_line_errors(), contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
-        if not all(map(importlib.util.find_spec, ("safetensors", "huggingface_hub"))):
-            raise ImportError(
-                "publish needs the `models` extra: pip install '.[models]' in rl-bridge's clone"
-            )
-        from rich.console import Console
-        from rich.progress import track
-
+        from ..._job import plain
         from ...blocking import Coordinator, Publisher
         from ..checkpoints.reading import Checkpoint
 
         console = Console(stderr=True, markup=False, emoji=False, highlight=False)
         checkpoint = Checkpoint(source)
-        weights = {
-            prefix + name: t for name, t in track(checkpoint, "Reading", len(checkpoint), console=console)
-        }
+        weights = {prefix + name: tensor for name, tensor in checkpoint.tensors.items()}
         if tied := checkpoint.tied_head():
             weights["lm_head.weight"] = weights[prefix + tied]
         url = url or stack.enter_context(Coordinator()).url
@@ -84,10 +74,9 @@ def pull(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with one_line_errors():
         import torch
-        from rich.console import Console
+        from rich.live import Live
         from rich.progress import DownloadColumn, Progress
 
-        from resilience import Dropped
         from resilience._membership import new_id
 
         from ..._job import default_url, plain
@@ -101,25 +90,23 @@ def pull(
         url = url or default_url()
         entries = published_entries(url, timeout, getattr(torch, dtype) if dtype else None, partial)
         with (
-            Progress(*Progress.get_default_columns(), DownloadColumn(), console=Console(stderr=True)) as bar,
             new_checkpoint(folder / SINGLE, entries) as tensors,
             Subscriber(url, tensors, group=f"pull-{new_id()[:8]}", staging=False, serve=False) as subscriber,
         ):
-            total, done = sum(tensor.nbytes for tensor in tensors.values()), threading.Event()
-            task = bar.add_task("Fetching", total=total)
+            bar = Progress(*Progress.get_default_columns(), DownloadColumn())
+            task = bar.add_task(
+                "Fetching", total=(total := sum(tensor.nbytes for tensor in tensors.values()))
+            )
 
-            def follow() -> None:
-                while not done.wait(0.1):
-                    bar.update(task, completed=subscriber.statistics().bytes_fetched)
+            def drawn() -> Progress:
+                fetched = (
+                    subscriber.statistics().bytes_fetched
+                )  # before any cast, so it need not end at the total
+                bar.update(task, completed=fetched if subscriber.version is None else total)
+                return bar
 
-            threading.Thread(target=follow, daemon=True).start()
-            try:
+            with Live(get_renderable=drawn, console=Console(stderr=True)):
                 version = subscriber.sync(timeout=timeout)
-            except Dropped as error:
-                raise OSError(str(error)) from None
-            finally:
-                done.set()
-            bar.update(task, completed=total)
         for path in supersede(folder, entries):
             typer.echo(plain(f"kept a file of the older checkpoint as {path}"), err=True)
         print(version)

@@ -1,10 +1,8 @@
 """`rl-bridge demo`."""
 
-import contextlib
 import os
 import signal
 import sys
-from collections.abc import Iterator
 from typing import Annotated
 
 import typer
@@ -53,8 +51,10 @@ def demo(
         "TRANSFORMERS_VERBOSITY": "error",
     }
     preload = [*(_NTP_RANKS if ntp else _RL_RANKS), _LLAMA]
+    # Dying on the spot would leave the terminal's cursor hidden.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     # The supervisor comes first, so that its imports overlap ours.
-    with _unwinding_on_sigterm(), Supervisor(preload, environment, _PATIENCE) as supervisor:
+    with Supervisor(preload, environment, _PATIENCE) as supervisor:
         with console.status("loading torch and transformers"):
             from ..demo.job import DemoError
 
@@ -69,13 +69,3 @@ def demo(
             fail(str(error) if explained else f"{error}\n{error.trace}".strip())
         except (DemoError, TimeoutError) as error:
             fail(str(error))
-
-
-@contextlib.contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
-    """Dying on the spot would leave the terminal's cursor hidden."""
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)

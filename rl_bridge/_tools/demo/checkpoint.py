@@ -1,38 +1,24 @@
 """Finds, checks and loads what `--model` names."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ... import models
-from ...models import check_decodable
+from ..checkpoints.reading import Checkpoint, config_of
 from .job import DemoError
 
+_TOKENIZER = ("*.json", "*.txt", "*.model")
 _REMEDY = "--model takes a Hugging Face name, or a folder with config.json, a tokenizer and safetensors."
 
 
 def find(model: str) -> tuple[str, Any]:
     """The model's folder and its tokenizer. A hub name is downloaded once its config has been accepted."""
     try:
-        local = Path(model).expanduser()
-        if local.is_dir():
-            model = str(local)
-            if not (local / "config.json").is_file():
-                raise FileNotFoundError("the folder has no config.json")
-        elif local.exists() or model.startswith(("/", ".", "~")):
-            raise FileNotFoundError("there is no such folder")
-        config = AutoConfig.from_pretrained(model, trust_remote_code=False)
-        check_decodable(config)
+        models.check_decodable(config := config_of(model))
         models.layout(config)
-        folder = model
-        if not local.is_dir():
-            wanted = ["*.json", "*.txt", "*.model", "model*.safetensors"]
-            folder = snapshot_download(model, allow_patterns=wanted, ignore_patterns=["*/*"])
-        if not any(Path(folder).glob("*.safetensors")):
-            raise FileNotFoundError("it has no safetensors weights")
+        folder = str(Checkpoint(model, also=_TOKENIZER).folder)
         return folder, _tokenizer(folder, config.vocab_size)
     except Exception as error:  # The hub, transformers and tokenizers each have errors of their own.
         raise DemoError(f"cannot use the model {model!r}: {error}\n{_REMEDY}") from error

@@ -6,8 +6,11 @@ import time
 import msgspec
 from transformers import AutoConfig, AutoTokenizer
 
+from transport._runtime import fault_point
+
 from ... import GroupView, blocking, models
 from ..procs import Parent
+from ..ranks import take_gpu
 from .job import Job
 from .task import NEW_TOKENS, Sums, batch
 from .trainer import TRAINERS, inbox_of
@@ -23,7 +26,7 @@ class Broken(msgspec.Struct):
 
 class Generator:
     def __init__(self, parent: Parent, job: Job, rank: int, world_size: int) -> None:
-        self._config, self._device = AutoConfig.from_pretrained(job.folder), job.device(TRAINERS + rank)
+        self._config, self._device = AutoConfig.from_pretrained(job.folder), take_gpu(TRAINERS + rank)
         self._task = Sums(AutoTokenizer.from_pretrained(job.folder))
         self._lock, self._newest = threading.Lock(), 0
         self._groups: dict[int, models.Collectives] = {}  # by epoch
@@ -47,6 +50,7 @@ class Generator:
         self._subscriber.sync(min_version=version)
         while self._subscriber.world_size != world_size:  # This rank may not have heard of the change yet.
             self._subscriber.sync()
+        fault_point("demo.synced", self._subscriber.weights)
         return time.monotonic()
 
     def generate(self, seed: int) -> list[list[int]] | Broken:

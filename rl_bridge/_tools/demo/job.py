@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from ... import blocking
+from ..ranks import meeting_file
 
 
 class DemoError(Exception):
@@ -18,15 +19,7 @@ class DemoError(Exception):
 class Job(msgspec.Struct):
     url: str
     folder: str
-    gpus: int
-
-    def device(self, process: int) -> torch.device:
-        """Takes the GPUs in turn. They are shared once each has a process."""
-        if not self.gpus:
-            return torch.device("cpu")
-        device = torch.device("cuda", process % self.gpus)
-        torch.cuda.set_device(device)
-        return device
+    meeting: str  # for a process group
 
 
 class Screen(Progress):
@@ -51,5 +44,9 @@ def running(
     gpus = torch.cuda.device_count()
     hardware = f"CUDA ({gpus} GPU{'s' * (gpus > 1)})" if gpus else "the CPU"
     console.print(f"{model} in float32 on {hardware}: {ranks}\n")
-    with Screen(console, steps) as screen, blocking.Coordinator("127.0.0.1:0") as coordinator:
-        yield Job(coordinator.url, folder, gpus), screen
+    with (
+        Screen(console, steps) as screen,
+        blocking.Coordinator("127.0.0.1:0") as job,
+        meeting_file() as meeting,
+    ):
+        yield Job(job.url, folder, meeting), screen

@@ -1,6 +1,5 @@
 """The order of events, with the demo's processes in lockstep, and what the user sees of them."""
 
-import socket
 import statistics
 import time
 from collections.abc import Sequence
@@ -10,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 from rich.console import Console
 from rich.filesize import decimal
-from torch._C._distributed_c10d import TCPStore
 
 from ..procs import Child, Supervisor, ask, gather, stop, tell
 from .checkpoint import find
@@ -66,10 +64,7 @@ class _Cluster:
         self._supervisor, self._job, self._tp, self._probe = supervisor, job, tp, probe
         self._version = -1
         self._reference: NDArray[np.float32] | None = None
-        listener = socket.create_server(("127.0.0.1", 0))  # The store's own would be on every interface.
-        port = listener.getsockname()[1]
-        self._store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
-        self.trainers = [supervisor.start(f"trainer {r}", Trainer, job, r, port) for r in range(TRAINERS)]
+        self.trainers = [supervisor.start(f"trainer {r}", Trainer, job, r) for r in range(TRAINERS)]
         self.generators = [self._start_generator(rank) for rank in range(tp)]
         gather(self.trainers + self.generators)
 

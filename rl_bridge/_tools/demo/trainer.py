@@ -5,13 +5,12 @@ from typing import Any
 
 import msgspec
 import torch
-import torch.distributed as dist
-from torch._C._distributed_c10d import TCPStore
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from ... import blocking
 from ..procs import Parent
+from ..ranks import share_gpus, take_gpu, world
 from .checkpoint import load_model
 from .job import Job
 
@@ -30,11 +29,9 @@ def inbox_of(trainer: int) -> str:
 
 
 class Trainer:
-    def __init__(self, parent: Parent, job: Job, rank: int, store_port: int) -> None:
-        self._device, store = job.device(rank), TCPStore("127.0.0.1", store_port)
-        backend = "nccl" if job.gpus >= TRAINERS else "gloo"  # NCCL refuses ranks that share a GPU.
-        dist.init_process_group(backend, store=store, rank=rank, world_size=TRAINERS)
-
+    def __init__(self, parent: Parent, job: Job, rank: int) -> None:
+        self._device = take_gpu(rank)
+        parent.enter(world("gloo" if share_gpus(TRAINERS) else "nccl", job.meeting, rank, TRAINERS))
         self._model = model = load_model(job.folder)
         mesh = init_device_mesh(self._device.type, (TRAINERS,))
         for module in [*model.model.layers, model]:

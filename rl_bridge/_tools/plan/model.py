@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +18,6 @@ from ..checkpoints.files import TensorSpec
 from . import configs
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 @dataclass
@@ -105,20 +103,10 @@ def _add(stored: dict[str, TensorSpec], found: Mapping[str, TensorSpec], path: o
 
 
 def _paths(source: str, stored: dict[str, TensorSpec]) -> list[Path]:
-    path = Path(source).expanduser()
-    try:
-        folder, exists = path.is_dir(), path.exists()
-    except OSError as error:
-        raise ValueError(f"cannot read {source}: {error.strerror}") from None
-    if folder:
-        if found := [*path.glob("config.json"), *files.weights_in(path)]:
-            return found
-        raise ValueError(f"the folder {source} has neither a config.json nor safetensors files")
-    if exists:
-        return [path]
-    if not _HUB_NAME.fullmatch(source) or path.suffix in (".json", ".safetensors"):
-        raise ValueError(f"there is no file or folder {source}")
-    return [_from_hub(source, stored)]
+    path = files.local(source) or _from_hub(source, stored)
+    if found := [*path.glob("config.json"), *files.weights_in(path)] if path.is_dir() else [path]:
+        return found
+    raise ValueError(f"the folder {source} has neither a config.json nor safetensors files")
 
 
 def _from_hub(name: str, stored: dict[str, TensorSpec]) -> Path:

@@ -260,4 +260,4 @@ def test_plan_and_publish_choose_the_same_files_of_a_folder(tmp_path, index, sin
         (tmp_path / index).write_text(json.dumps(listing))
     if single:
         save_file({"single": torch.zeros(2)}, tmp_path / "model.safetensors")
-    assert list(load([str(tmp_path)]).tensors) == list(dict(Checkpoint(str(tmp_path)))) == [chosen]
+    assert list(load([str(tmp_path)]).tensors) == list(Checkpoint(str(tmp_path)).tensors) == [chosen]

@@ -3,21 +3,20 @@
 import contextlib
 import os
 import signal
-import tempfile
 import time
 from collections.abc import Sequence
 
 import msgspec
 
 from ...procs import Child, Supervisor, ask, gather, kill, reference, tell
+from ...ranks import meeting_file
 from ..harness import WARM_UP, Bench
 from ..sync import measure as syncs
 from ..sync.ours import bridge
 from ..sync.rank import Job, Rank
 from ..sync.workload import Workload
 from . import ranks
-from .checkpoint import Checkpoint
-from .ranks import Elastic, Seat, Timing
+from .ranks import Elastic, Timing
 
 _NOTICE = 0.05  # seconds for the ranks to begin waiting
 _HEALTHY = 2  # groups
@@ -47,10 +46,8 @@ class Recovery(msgspec.Struct):
 class Experiments:
     """On a job whose trainer ranks have published the checkpoint as version 0."""
 
-    def __init__(
-        self, bench: Bench, url: str, workload: Workload, checkpoint: Checkpoint, backend: str
-    ) -> None:
-        self._bench, self._checkpoint, self._version = bench, checkpoint, 0
+    def __init__(self, bench: Bench, url: str, workload: Workload, backend: str) -> None:
+        self._bench, self._version = bench, 0
         trainers_only = msgspec.structs.replace(workload, generators=0)
         self._job = Job(trainers_only, reference(bridge), url, {"backend": backend, "lease": _LEASE})
         self._trainers = syncs.start(bench, self._job)
@@ -118,22 +115,19 @@ class Experiments:
 
     def _start(self, name: str, count: int, world_size: int, *, decodes: bool = False) -> list[Child]:
         """The first `count` ranks of a group."""
-        seats = [Seat(self._job.url, self._job.options, rank, world_size, decodes) for rank in range(count)]
-        group = [
-            self._bench.supervisor.start(f"{name} {s.rank}", Elastic, s, self._checkpoint) for s in seats
-        ]
+        start = self._bench.supervisor.start
+        group = [start(f"{name} {r}", Elastic, self._job, r, world_size, decodes) for r in range(count)]
         gather(group)
         return group
 
 
-def relaunch(checkpoint: Checkpoint, world_size: int, preloaded: Supervisor | None = None) -> Recovery:
+def relaunch(workload: Workload, world_size: int, preloaded: Supervisor | None = None) -> Recovery:
     """Each rank is a new interpreter, or else a fork of one that has done the imports. Nothing is torn down."""
-    with contextlib.ExitStack() as stack:
-        meeting = f"{stack.enter_context(tempfile.TemporaryDirectory(prefix='rl-bridge-bench-'))}/store"
+    with meeting_file() as meeting, contextlib.ExitStack() as stack:
         start = time.monotonic()
         hosts = [preloaded or stack.enter_context(Supervisor()) for _ in range(world_size)]
         group = [
-            host.start(f"relaunched {rank}", ranks.relaunch, rank, world_size, checkpoint, meeting)
+            host.start(f"relaunched {rank}", ranks.relaunch, rank, world_size, workload, meeting)
             for rank, host in enumerate(hosts)
         ]
         result = Recovery.of(start, gather(group, Timing))

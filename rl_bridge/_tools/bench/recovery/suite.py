@@ -4,12 +4,15 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 
 import msgspec
-from transformers import AutoConfig
+import torch
 
+from resilience._layout import whole
+
+from .... import models
+from ...checkpoints.reading import config_of
 from ..harness import Bench
 from ..report import Report, Row, cost, ms, speed_up
-from ..sync.workload import Workload
-from .checkpoint import Checkpoint
+from ..sync.workload import DTYPE, Workload
 from .measure import Experiments, Recovery, relaunch
 
 _RELAUNCHES = 2  # The faster one counts.
@@ -26,12 +29,10 @@ class Runs(msgspec.Struct):
 
 
 def run(bench: Bench, workload: Workload, backends: Sequence[str]) -> Report:
-    settings = AutoConfig.from_pretrained(workload.name, trust_remote_code=False).to_json_string(False)
-    checkpoint = Checkpoint(settings, {entry.name: str(entry.file) for entry in workload.entries})
     size, runs = workload.generators, {}
     for backend in backends:
         with bench.job() as url:
-            job = Experiments(bench, url, workload, checkpoint, backend)
+            job = Experiments(bench, url, workload, backend)
             bench.progress(f"{backend}: serving again")
             serving = job.deaths(size, decodes=True)
             bench.progress(f"{backend}: the refetch")
@@ -40,13 +41,13 @@ def run(bench: Bench, workload: Workload, backends: Sequence[str]) -> Report:
             runs[backend] = Runs(serving, refetch, first, *job.beside_a_frozen_group())
     bench.progress("the relaunch")  # Last, when its libraries and its checkpoint are in the page cache.
     tries = range(min(bench.rounds, _RELAUNCHES))
-    fresh = [relaunch(checkpoint, size - 1) for _ in tries]
-    forked = [relaunch(checkpoint, size - 1, bench.supervisor) for _ in tries]
+    fresh = [relaunch(workload, size - 1) for _ in tries]
+    forked = [relaunch(workload, size - 1, bench.supervisor) for _ in tries]
     tokens = {r.token for results in (fresh, forked, *(r.serving for r in runs.values())) for r in results}
     if len(tokens) > 1:
         raise ValueError(f"the recovered and the relaunched groups decode different tokens: {tokens}")
 
-    lacked = [checkpoint.lacked((rank + 1, size), (rank, size - 1)) for rank in range(size - 1)]
+    lacked = [_lacked(workload, rank) for rank in range(size - 1)]
     rows = [row for backend in backends for row in _rows(backend, runs[backend], fresh, forked, lacked)]
     heading = (
         f"{workload.name}: {workload.nbytes / 1e6:,.1f} MB of bf16, from TP {size} to {size - 1}\n"
@@ -54,6 +55,17 @@ def run(bench: Bench, workload: Workload, backends: Sequence[str]) -> Report:
     )
     data = {"bytes_lacked": lacked, "relaunch": fresh, "relaunch_preloaded": forked, "runs": runs}
     return Report(heading, rows, workload.facts() | data)
+
+
+def _lacked(workload: Workload, rank: int) -> int:
+    """The bytes that this rank of the smaller group needs, and did not have as the next rank of the whole one."""
+    new, count = models.layout(config_of(str(workload.folder)), rank, workload.generators - 1), 0
+    for entry in workload.entries:
+        needed, full = torch.zeros(entry.shape, dtype=torch.bool), whole(entry.shape)
+        needed[new[entry.name].box.slices(full)] = True
+        needed[entry.boxes[workload.trainers + rank + 1].slices(full)] = False
+        count += int(needed.count_nonzero())
+    return count * DTYPE.itemsize
 
 
 def _rows(

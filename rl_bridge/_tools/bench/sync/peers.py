@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,25 +13,14 @@ from safetensors.torch import save_file
 
 from resilience import Box
 
+from ...ranks import world
 from .rank import Rank, Sync
 from .workload import DTYPE, Entry
 
 
-def share_gpus(ranks: int) -> bool:
-    return torch.cuda.device_count() < ranks
-
-
-@contextlib.contextmanager
-def _world(rank: Rank, backend: str) -> Iterator[None]:
+def _world(rank: Rank, backend: str) -> contextlib.AbstractContextManager[None]:
     size = rank.job.workload.trainers + rank.job.workload.generators
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    if backend == "nccl" and share_gpus(size):  # NCCL admits one rank per GPU and host.
-        os.environ.update(
-            NCCL_HOSTID=f"rank-{rank.index}", NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1", NCCL_NET="Socket"
-        )
-    dist.init_process_group(backend, f"file://{rank.job.folder}/store", rank=rank.index, world_size=size)
-    yield
-    dist.destroy_process_group()
+    return world(backend, f"{rank.job.folder}/store", rank.index, size)
 
 
 def _overlaps(rank: Rank, entry: Entry) -> Iterator[tuple[int, Box, torch.Tensor]]:

@@ -11,6 +11,7 @@ import torch
 
 from .... import Shard
 from ...procs import Parent
+from ...ranks import take_gpu
 from ..harness import rest, share_cores, sleep_until
 from ..memory import Footprint, footprint, release_free_memory
 from .recording import Lap, Stopwatch
@@ -44,11 +45,9 @@ class Rank:
 
     def __init__(self, parent: Parent, job: Job, index: int) -> None:
         workload, self.job, self.index = job.workload, job, index
-        self.is_trainer, self.device = index < workload.trainers, torch.device(job.device)
+        self.is_trainer = index < workload.trainers
+        self.device = take_gpu(index) if job.device == "cuda" else torch.device(job.device)
         share_cores(max(workload.trainers, workload.generators))
-        if self.device.type == "cuda":
-            self.device = torch.device("cuda", index % torch.cuda.device_count())
-            torch.cuda.set_device(self.device)
 
         # A trainer publishes the truth. A generator keeps it aside, to compare with what arrives.
         self._truth = [tensor.to(self.device) for tensor in workload.values(index)]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ...ranks import share_gpus
 from ..harness import Bench
 from ..report import Report, Row, cost, ms, speed_up
 from . import peers
@@ -42,7 +43,7 @@ def run(bench: Bench, workload: Workload, backends: Sequence[str], device: str) 
         timed(f"{factor}x bytes", synthetic(factor * nbytes, 16, *sides), bridge, backend=first)
         timed(f"{factor}x tensors", synthetic(count * 2048, count, *sides), bridge, backend=first)
 
-    shared_gpus = device == "cuda" and peers.share_gpus(sum(sides))
+    shared_gpus = device == "cuda" and share_gpus(sum(sides))
     rows: list[Row] = []
     for backend in backends:
         rows += speed_rows(runs, backend, device, shared_gpus)

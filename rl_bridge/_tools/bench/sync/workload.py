@@ -3,15 +3,16 @@
 import math
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
 
 import msgspec
 import numpy as np
 import torch
-from safetensors import safe_open
 
 from resilience import Box, split
 from resilience._layout import whole
+
+from ....models import layout
+from ...checkpoints.reading import Checkpoint, config_of
 
 DTYPE = torch.bfloat16
 
@@ -20,7 +21,6 @@ class Entry(msgspec.Struct, array_like=True):
     name: str
     shape: tuple[int, ...]
     boxes: list[Box]  # By rank: the trainers, then the generators.
-    file: str | None = None  # The checkpoint that has its values. They are random without one.
 
 
 class Workload(msgspec.Struct):
@@ -28,6 +28,7 @@ class Workload(msgspec.Struct):
     trainers: int
     generators: int
     entries: list[Entry]
+    folder: str | None = None  # The checkpoint that has the values. Those that it lacks are random.
 
     @property
     def nbytes(self) -> int:
@@ -40,47 +41,30 @@ class Workload(msgspec.Struct):
     def shard_bytes(self, rank: int) -> int:
         return sum(entry.boxes[rank].numel for entry in self.entries) * DTYPE.itemsize
 
+    def tensors(self) -> Iterator[tuple[Entry, torch.Tensor]]:
+        stored = Checkpoint(self.folder).tensors if self.folder else {}
+        for entry in self.entries:
+            yield entry, stored[entry.name] if entry.name in stored else _random(entry)
+
     def values(self, rank: int) -> Iterator[torch.Tensor]:
         """The rank's box of each full tensor, by plain indexing."""
-        for entry in self.entries:
-            if entry.file:
-                with safe_open(entry.file, "pt") as file:
-                    full = file.get_tensor(entry.name)
-            else:
-                count = math.prod(entry.shape)
-                bits = np.random.SFC64(zlib.crc32(entry.name.encode())).random_raw(-(-count // 4))
-                bits &= np.uint64(0xBFFF_BFFF_BFFF_BFFF)  # Finite, as weights are.
-                full = torch.from_numpy(bits).view(DTYPE)[:count].view(entry.shape)
+        for entry, full in self.tensors():
             part = full[entry.boxes[rank].slices(whole(entry.shape))]
             yield part.to(DTYPE, copy=True, memory_format=torch.contiguous_format)
 
 
 def of_model(model: str, trainers: int, generators: int) -> Workload:
     """A checkpoint's own values, split as `rl_bridge.models.layout` says. A tied tensor counts once."""
-    from huggingface_hub import snapshot_download
-    from transformers import AutoConfig
-
-    from ....models import layout
-
-    if model.startswith(("/", ".")) and not Path(model, "config.json").is_file():
-        raise FileNotFoundError(f"{model} is not a folder with a config.json")
-    config = AutoConfig.from_pretrained(model, trust_remote_code=False)
+    config = config_of(model)
     layouts = [layout(config, rank, generators) for rank in range(generators)]
-    folder = model if Path(model).is_dir() else snapshot_download(model, allow_patterns="model*.safetensors")
-    files: dict[str, tuple[str, tuple[int, ...]]] = {}
-    for path in sorted(Path(folder).resolve().glob("*.safetensors")):
-        with safe_open(path, "pt") as file:
-            for name in file.offset_keys():
-                files[name] = str(path), tuple(file.get_slice(name).get_shape())
-    entries = []
+    checkpoint, entries = Checkpoint(model), []
     for name, (shape, _) in layouts[0].items():
         if name in layouts[0].tied:
             continue
-        if name not in files or files[name][1] != shape:
+        if name not in checkpoint.tensors or checkpoint.tensors[name].shape != shape:
             raise ValueError(f"its safetensors files have no {name!r} of shape {shape}")
-        boxes = _rows(shape, trainers) + [parts[name].box for parts in layouts]
-        entries.append(Entry(name, shape, boxes, files[name][0]))
-    return Workload(model, trainers, generators, entries)
+        entries.append(Entry(name, shape, _rows(shape, trainers) + [parts[name].box for parts in layouts]))
+    return Workload(model, trainers, generators, entries, str(checkpoint.folder.resolve()))
 
 
 def synthetic(nbytes: int, tensors: int, trainers: int, generators: int) -> Workload:
@@ -96,6 +80,13 @@ def synthetic(nbytes: int, tensors: int, trainers: int, generators: int) -> Work
     ]
     entries = [Entry(f"layers.{index}.weight", shape, boxes[index % 2]) for index in range(tensors)]
     return Workload("synthetic", trainers, generators, entries)
+
+
+def _random(entry: Entry) -> torch.Tensor:
+    count = math.prod(entry.shape)
+    bits = np.random.SFC64(zlib.crc32(entry.name.encode())).random_raw(-(-count // 4))
+    bits &= np.uint64(0xBFFF_BFFF_BFFF_BFFF)  # Finite, as weights are.
+    return torch.from_numpy(bits).view(DTYPE)[:count].view(entry.shape)
 
 
 def _rows(shape: tuple[int, ...], trainers: int) -> list[Box]:

@@ -12,7 +12,10 @@ import numpy as np
 import torch
 import xxhash
 
+from transport import BackendUnavailable
+
 from ...procs import Parent
+from ...ranks import take_gpu
 from ..harness import sleep_until
 
 Tensors = list[torch.Tensor]
@@ -23,7 +26,7 @@ _GAP = 64  # Between tensors, as an allocator leaves it, so that nobody can merg
 
 
 class Absent(Exception):
-    """A method cannot run here, for this reason."""
+    """A method cannot run here: it has raised a `BackendUnavailable` with this text."""
 
 
 class Load(msgspec.Struct, frozen=True):
@@ -49,20 +52,25 @@ class Span(msgspec.Struct):
     end: float
 
 
+class Setup(msgspec.Struct):
+    """What both ends are told."""
+
+    method: str  # A reference to a `Method`.
+    options: dict[str, str]
+    device: str
+    extent: int
+    meeting: str  # for a process group
+
+
 class End:
     """What a method is given. The parent calls the rest, from `prepare` on."""
 
-    def __init__(
-        self, parent: Parent, sending: bool, options: dict[str, str], device: str, extent: int
-    ) -> None:
-        self.sending, self.options, self.device = sending, options, torch.device(device)
-        self._parent = parent
-        if self.device.type == "cuda":
-            apart = "two_gpus" in options and torch.cuda.device_count() > 1
-            self.device = torch.device("cuda", 1 if apart and not sending else 0)
-            torch.cuda.set_device(self.device)
+    def __init__(self, parent: Parent, setup: Setup, sending: bool) -> None:
+        self._parent, self.setup, self.sending, self.rank = parent, setup, sending, 0 if sending else 1
+        gpu = self.rank if "two_gpus" in setup.options else 0
+        self.device = take_gpu(gpu) if setup.device == "cuda" else torch.device(setup.device)
         # Ordinary memory from torch, as a user's tensors have. Every message is a part of it.
-        self.memory = torch.zeros(extent, dtype=torch.uint8, device=self.device)
+        self.memory = torch.zeros(setup.extent, dtype=torch.uint8, device=self.device)
         self.source = self.memory if sending else None
         """The memory that is read, which changes before every round."""
         self.leads = sending
@@ -112,11 +120,12 @@ class End:
             torch.cuda.synchronize(self.device)
 
 
-def serve(
-    parent: Parent, method: str, sending: bool, options: dict[str, str], device: str, extent: int
-) -> None:
+def serve(parent: Parent, setup: Setup, sending: bool) -> None:
     torch.set_num_threads(1)
-    anyio.run(End(parent, sending, options, device, extent)._serve, pkgutil.resolve_name(method))
+    try:
+        anyio.run(End(parent, setup, sending)._serve, pkgutil.resolve_name(setup.method))
+    except BackendUnavailable as error:
+        raise Absent(str(error)) from None
 
 
 def _fill(memory: torch.Tensor) -> None:

@@ -9,8 +9,9 @@ import msgspec
 import torch
 
 from ...procs import Child, ChildError, ask, gather, reference, stop
+from ...ranks import meeting_file
 from ..harness import Bench
-from .end import Absent, End, Load, Method, Span, serve
+from .end import Absent, End, Load, Method, Setup, Span, serve
 
 _NOTICE = 0.002  # For the following end to be waiting.
 _TRAIN_BYTES, _TRAIN_MESSAGES = 64 << 20, 200
@@ -59,16 +60,19 @@ def measure(bench: Bench, entry: Entry, loads: Sequence[Load]) -> Series:
         return Series(entry.name, absent="there is no GPU that torch can use")
     bench.progress(entry.name)
     series = Series(entry.name, [Point(load, [], []) for load in loads])
+    extent = max(load.extent for load in loads)
     try:
-        ends = _open(bench, entry, max(load.extent for load in loads))
-        # Each round visits every load, so that no figure rests on one moment of a machine's life.
-        for left in reversed(range(bench.rounds)):
-            for point in series.points:
-                _round(entry.name, ends, point, verified=not left)
-        if entry.is_ours:
-            shares: list[float] = ask(ends, End.idle, time.monotonic() + _IDLE_SECONDS)
-            series.idle_share = max(shares)
-        stop(ends)
+        with meeting_file() as meeting:
+            setup = Setup(reference(entry.method), entry.options, entry.device, extent, meeting)
+            ends = _open(bench, entry.name, setup)
+            # Each round visits every load, so that no figure rests on one moment of a machine's life.
+            for left in reversed(range(bench.rounds)):
+                for point in series.points:
+                    _round(entry.name, ends, point, verified=not left)
+            if entry.is_ours:
+                shares: list[float] = ask(ends, End.idle, time.monotonic() + _IDLE_SECONDS)
+                series.idle_share = max(shares)
+            stop(ends)
         return series
     except ChildError as error:
         if error.kind != Absent.__name__:
@@ -78,11 +82,10 @@ def measure(bench: Bench, entry: Entry, loads: Sequence[Load]) -> Series:
         bench.supervisor.kill_all()
 
 
-def _open(bench: Bench, entry: Entry, extent: int) -> list[Child]:
+def _open(bench: Bench, name: str, setup: Setup) -> list[Child]:
     """Start the receiver and the sender, and carry what they swap until both are ready."""
-    method, settings = reference(entry.method), (entry.options, entry.device, extent)
     ends = [
-        bench.supervisor.start(f"the {role} of {entry.name}", serve, method, role == "sender", *settings)
+        bench.supervisor.start(f"the {role} of {name}", serve, setup, role == "sender")
         for role in ("receiver", "sender")
     ]
     while None not in (said := gather(ends)):

@@ -15,23 +15,20 @@ from transport.backends._nixl import library as nixl_library
 from transport.backends._ucx import library
 from transport.backends._ucx.listener import UcxListener
 
-from .end import Absent, End, Move, Prepare, Tensors
+from .end import End, Move, Prepare, Tensors
 
 
 def _load(module: str, remedy: str) -> Any:
     try:
         return importlib.import_module(module)
     except (ImportError, OSError) as error:
-        raise Absent(f"{error}: {remedy}") from None
+        raise BackendUnavailable(f"{error}: {remedy}") from None
 
 
 @contextlib.asynccontextmanager
 async def ucxx(end: End) -> AsyncIterator[Prepare]:
     """Tagged messages on ucxx's low-level API, with the settings and error handling of the `ucx` backend."""
-    try:
-        ucx = library.load()
-    except BackendUnavailable as error:
-        raise Absent(str(error)) from None
+    ucx = library.load()
     array = importlib.import_module("ucxx._lib.arr").Array
     options = library.options(library.user_settings(), {}, "127.0.0.1")
     worker = ucx.UCXWorker(ucx.UCXContext(options, (ucx.Feature.TAG, ucx.Feature.STREAM, ucx.Feature.WAKEUP)))
@@ -49,9 +46,8 @@ async def ucxx(end: End) -> AsyncIterator[Prepare]:
         endpoint = worker.create_endpoint_from_hostname("127.0.0.1", int(port), True)
         finish(endpoint.stream_send(array(secret)))
     else:
-        with contextlib.closing(
-            UcxListener(worker, "127.0.0.1", secret)
-        ) as listener:  # ucxx's has no address.
+        # ucxx's own listener has no address.
+        with contextlib.closing(UcxListener(worker, "127.0.0.1", secret)) as listener:
             end.swap(b"%d %b" % (listener.port, secret))
             while not (endpoint := listener.admitted()):
                 worker.progress()
@@ -83,10 +79,7 @@ _NIXL_REMEDY = "pip install --no-deps nixl nixl-cu13  # or nixl-cu12, as your to
 async def nixl(end: End) -> AsyncIterator[Prepare]:
     """A one-sided READ of registered memory, with its descriptors and its request made once."""
     _tune_nixl()
-    try:
-        api = _load(nixl_library.package().name, _NIXL_REMEDY)
-    except BackendUnavailable as error:
-        raise Absent(str(error)) from None
+    api = _load(nixl_library.package().name, _NIXL_REMEDY)
     config = api.nixl_agent_config(enable_prog_thread=False, backends=[])
     agent = api.nixl_agent("sender" if end.sending else "receiver", config)
     agent.create_backend("UCX", dict(_NIXL_OPTIONS))

@@ -14,6 +14,7 @@ from resilience import LayoutError, ntp
 from .... import models
 from ...checkpoints.reading import Checkpoint
 from ...procs import Parent
+from ...ranks import take_gpu
 from ..job import DemoError, Job
 
 REPLICAS = 2
@@ -64,7 +65,7 @@ def train(
 
     def build(place: ntp.Place) -> tuple[Any, torch.optim.Optimizer]:
         try:  # The files are mapped, so a rank takes memory only for its own part.
-            model = models.trainable(config, place, dict(Checkpoint(job.folder)) if place.initial else None)
+            model = models.trainable(config, place, Checkpoint(job.folder).tensors if place.initial else None)
         except (LayoutError, OSError, ValueError) as error:
             raise DemoError(f"cannot load the weights in {job.folder}: {error}") from error
         return model, torch.optim.AdamW(model.parameters(), lr=_LEARNING_RATE, fused=True)
@@ -89,7 +90,7 @@ def train(
         replica=replica,
         rank=rank,
         batch=BATCH,
-        device=job.device(replica * script.tp + rank),
+        device=take_gpu(replica * script.tp + rank),
         lease=_LEASE,
     ) as trainer:
         while trainer.steps < script.steps:

@@ -146,7 +146,8 @@ def test_a_row_meets_its_target_only_if_it_was_measured():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--model", "/no/such/model"], "not a folder with a config.json"),
+        (["--model", "/no/such/model"], "there is no file or folder /no/such/model"),
+        (["--model", str(ROOT / "tests")], "tests has no config.json"),
         (["--model", "name", "--tensors", "3"], "either them or --model"),
         (["--megabytes", "0"], "too few"),
     ],

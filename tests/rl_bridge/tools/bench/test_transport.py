@@ -8,10 +8,11 @@ from typer.testing import CliRunner
 
 from rl_bridge._tools.bench.harness import Bench
 from rl_bridge._tools.bench.transport import ours, suite
-from rl_bridge._tools.bench.transport.end import Absent, Load
+from rl_bridge._tools.bench.transport.end import Load
 from rl_bridge._tools.bench.transport.measure import Entry, Point, Series, measure
 from rl_bridge._tools.cli import app
 from rl_bridge._tools.procs import ChildError, Supervisor
+from transport import BackendUnavailable
 
 
 def test_the_command_reports_and_draws(tmp_path):
@@ -57,7 +58,7 @@ async def stale(end):
 
 @contextlib.asynccontextmanager
 async def missing(end):
-    raise Absent("it is not installed")
+    raise BackendUnavailable("it is not installed")
     yield
 
 

@@ -46,3 +46,4 @@ def test_a_file_without_a_suffix_is_known_by_its_content_whatever_its_headers_le
     header = b'{"w": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}}'.ljust(0x7B20)
     (blob := tmp_path / "5af571cb").write_bytes(len(header).to_bytes(8, "little") + header + b"\x07")
     assert list(load([str(blob)]).tensors) == ["w"]
+    assert Checkpoint(str(blob)).tensors["w"].tolist() == [7]

@@ -4,9 +4,7 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
@@ -16,13 +14,10 @@ from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 from rl_bridge._tools.cli import app
-from rl_bridge._tools.demo import checkpoint as _checkpoint
-from rl_bridge._tools.demo import story as _story
-from rl_bridge._tools.demo.generator import Generator
+from rl_bridge._tools.demo import checkpoint, story
 from rl_bridge._tools.demo.job import DemoError
 from rl_bridge._tools.demo.task import reward
-
-from . import tiny
+from tests.rl_bridge.models import tiny
 
 
 @pytest.fixture(scope="module")
@@ -36,22 +31,6 @@ def folder(tmp_path_factory):
     config = tiny.config("llama", vocab_size=len(vocabulary))
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(path)
     return path
-
-
-@pytest.fixture
-def demo(folder):
-    started = []
-
-    def start(*arguments):
-        command = [Path(sys.executable).with_name("rl-bridge"), "demo", "--model", folder, *arguments]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        started.append(subprocess.Popen(command, text=True, start_new_session=True, **pipes))
-        return started[-1]
-
-    yield start
-    for process in started:
-        process.kill()
-        process.communicate()
 
 
 def test_it_trains_loses_a_rank_and_takes_a_replacement(demo):
@@ -79,21 +58,9 @@ def test_sigterm_leaves_no_process_behind(demo):
     assert "Traceback" not in process.stderr.read()
 
 
-class Stale(Generator):
-    """A generator that goes on answering from the first version."""
-
-    first = None
-
-    def logits(self, tokens: list[int]) -> bytes:
-        self.first = self.first or super().logits(tokens)
-        return self.first
-
-
-def test_weights_that_are_one_step_old_fail_the_check(folder, monkeypatch):
-    monkeypatch.setattr(_story, "Generator", Stale)
-    result = CliRunner().invoke(app, ["demo", "--model", str(folder), "--tp", "1", "--steps", "1"])
-    assert result.exit_code == 1
-    assert "the logits check failed at version 1, TP 1" in result.stderr
+def test_weights_that_are_one_step_old_fail_the_check(tell, folder):
+    with pytest.raises(DemoError, match="the logits check failed at version 1, TP 1"):
+        tell(story, folder, 1, 1, fault="stale")
 
 
 @pytest.mark.parametrize(
@@ -107,7 +74,7 @@ def test_weights_that_are_one_step_old_fail_the_check(folder, monkeypatch):
 def test_an_incomplete_folder_is_explained(folder, tmp_path, remove, message):
     shutil.copytree(folder, tmp_path / "model", ignore=shutil.ignore_patterns(remove))
     with pytest.raises(DemoError, match=message):
-        _checkpoint.find(str(tmp_path / "model"))
+        checkpoint.find(str(tmp_path / "model"))
 
 
 def test_damaged_weights_are_explained(folder, tmp_path):
@@ -116,15 +83,19 @@ def test_damaged_weights_are_explained(folder, tmp_path):
     del tensors["model.norm.weight"]
     save_file(tensors, path)
     with pytest.raises(DemoError, match=r"such as model\.norm\.weight"):
-        _checkpoint.load_model(str(tmp_path))
+        checkpoint.load_model(str(tmp_path))
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(DemoError, match="cannot load the weights"):
-        _checkpoint.load_model(str(tmp_path))
+        checkpoint.load_model(str(tmp_path))
 
 
 def test_a_bad_model_is_explained(tmp_path):
     transformers.T5Config().save_pretrained(tmp_path)
-    for model, message in [(tmp_path / "absent", "no such folder"), (tmp_path, "'t5'"), ("a/b/c", "'a/b/c'")]:
+    for model, message in [
+        (tmp_path / "absent", "no file or folder"),
+        (tmp_path, "'t5'"),
+        ("a/b/c", "'a/b/c'"),
+    ]:
         result = CliRunner().invoke(app, ["demo", "--model", str(model)])
         assert result.exit_code == 1
         assert message in result.stderr

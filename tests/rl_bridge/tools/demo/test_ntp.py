@@ -5,9 +5,6 @@ import re
 import shutil
 import signal
 import string
-import subprocess
-import sys
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import psutil
@@ -15,18 +12,14 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from rich.console import Console
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 from rl_bridge._tools.cli import app
-from rl_bridge._tools.demo.job import DemoError, Job
-from rl_bridge._tools.demo.ntp import charts as _charts
-from rl_bridge._tools.demo.ntp import rank as _rank
-from rl_bridge._tools.demo.ntp import story as _story
+from rl_bridge._tools.demo.job import DemoError
+from rl_bridge._tools.demo.ntp import charts, story
 from rl_bridge._tools.demo.ntp.rank import Script, Stepped
-from rl_bridge._tools.procs import ChildError, Supervisor
-from tests.fault_points import arm
+from rl_bridge._tools.procs import ChildError
 from tests.rl_bridge.models import tiny
 
 ROW = re.compile(r"^ +\d+ +(\d+\|\d+) +(\d+\|\d+) +([\d.]+) ", re.MULTILINE)
@@ -42,42 +35,6 @@ def folder(tmp_path_factory):
     return path
 
 
-@pytest.fixture
-def demo(folder):
-    started = []
-
-    def start(*arguments):
-        command = [
-            Path(sys.executable).with_name("rl-bridge"),
-            "demo",
-            "--ntp",
-            "--model",
-            folder,
-            *arguments,
-        ]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        started.append(subprocess.Popen(command, text=True, start_new_session=True, **pipes))
-        return started[-1]
-
-    yield start
-    for process in started:
-        process.kill()
-        process.communicate()
-
-
-@pytest.fixture(scope="module")
-def shared_supervisor():
-    with Supervisor([__name__], {"OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}) as supervisor:
-        yield supervisor
-
-
-@pytest.fixture
-def story(shared_supervisor):
-    """The demo without the command around it, which saves importing torch for each run."""
-    yield lambda model, tp, steps: _story.run(shared_supervisor, Console(markup=False), str(model), tp, steps)
-    shared_supervisor.kill_all()
-
-
 def single_process_losses(folder, steps):
     text = " ".join(topics["objects"].replace("*", "").split()[:500])
     script = Script(1, steps, transformers.AutoTokenizer.from_pretrained(folder).encode(text))
@@ -91,7 +48,7 @@ def single_process_losses(folder, steps):
 
 
 def test_it_loses_a_rank_and_keeps_the_losses_of_a_single_process(demo, folder):
-    process = demo("--steps", "6")
+    process = demo("--ntp", "--steps", "6")
     output, errors = process.communicate()
     assert (process.returncode, errors) == (0, ""), output
     degrees, samples, losses = zip(*ROW.findall(output), strict=True)
@@ -105,7 +62,7 @@ def test_it_loses_a_rank_and_keeps_the_losses_of_a_single_process(demo, folder):
 
 
 def test_ctrl_c_leaves_no_process_behind(demo):
-    process = demo("--steps", "100000", "--tp", "2")
+    process = demo("--ntp", "--steps", "100000", "--tp", "2")
     assert any(ROW.match(line) for line in process.stdout), process.stderr.read()
     family = psutil.Process(process.pid).children(recursive=True)
     assert len(family) == 5
@@ -115,47 +72,35 @@ def test_ctrl_c_leaves_no_process_behind(demo):
     assert "Traceback" not in process.stderr.read()
 
 
-def test_at_tp_1_the_whole_replica_is_lost_and_comes_back(story, folder, capsys):
-    story(folder, 1, 3)
+def test_at_tp_1_the_whole_replica_is_lost_and_comes_back(tell, folder, capsys):
+    tell(story, folder, 1, 3)
     assert [row[:2] for row in ROW.findall(capsys.readouterr().out)] == [("1|0", "8|0")] * 2 + [
         ("1|1", "4|4")
     ]
 
 
-def train_forgetfully(parent, job: Job, script: Script, replica, rank, doomed):
-    """A rank whose rebuilt optimizer has the wrong decay for its first moment."""
-
-    def forget(optimizer):
-        if optimizer.state:
-            optimizer.param_groups[0]["betas"] = 0.8, 0.999
-
-    arm("state.adopted", forget)
-    return _rank.train(parent, job, script, replica, rank, doomed)
-
-
-def test_a_recovery_that_goes_wrong_fails_the_check(story, folder, monkeypatch):
-    monkeypatch.setattr(_story, "train", train_forgetfully)
+def test_a_recovery_that_goes_wrong_fails_the_check(tell, folder):
     with pytest.raises(DemoError, match=r"the check failed: .* the replicas differ in \d+ tensors"):
-        story(folder, 2, 3)
+        tell(story, folder, 2, 3, fault="forgetful")
 
 
-def test_damaged_weights_are_explained(story, folder, tmp_path):
+def test_damaged_weights_are_explained(tell, folder, tmp_path):
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     tensors, path = load_file(folder / "model.safetensors"), tmp_path / "model.safetensors"
     save_file({name: t for name, t in tensors.items() if name != "model.norm.weight"}, path)
     with pytest.raises(ChildError, match=r"DemoError: cannot load the weights .*model\.norm\.weight"):
-        story(tmp_path, 1, 3)
+        tell(story, tmp_path, 1, 3)
 
 
-def test_unusable_models_are_refused_before_any_rank_starts(story, folder, tmp_path):
+def test_unusable_models_are_refused_before_any_rank_starts(tell, folder, tmp_path):
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     tiny.config("mixtral").save_pretrained(tmp_path)
     with pytest.raises(DemoError, match="only llama, mistral, qwen2, qwen3, not 'mixtral'"):
-        story(tmp_path, 2, 3)
+        tell(story, tmp_path, 2, 3)
     if not torch.cuda.device_count():
         tiny.config("llama", intermediate_size=1 << 20, hidden_size=3 << 17).save_pretrained(tmp_path)
         with pytest.raises(DemoError, match=r"takes at least [\d.]+ TB of memory"):
-            story(tmp_path, 2, 3)
+            tell(story, tmp_path, 2, 3)
 
 
 def test_too_few_steps_are_a_usage_error():
@@ -167,7 +112,7 @@ def test_too_few_steps_are_a_usage_error():
 @pytest.mark.parametrize("steps", [3, 61, 1000])
 def test_the_curve_fits_a_terminal_and_marks_the_reduced_steps(steps):
     history = [Stepped(9 - 9 * i / steps, (2, 2 - (i == 0)), 4, 1, 0, None) for i in range(steps)]
-    lines = _charts.curve(history, (2, 2)).splitlines()
+    lines = charts.curve(history, (2, 2)).splitlines()
     assert max(map(len, lines)) < 80
     marks = sorted((m.start(), row, m[0]) for row, s in enumerate(lines[1:]) for m in re.finditer(r"[*o]", s))
     assert [mark for *_, mark in marks] == ["o"] + ["*"] * (min(steps, 60) - 1)
