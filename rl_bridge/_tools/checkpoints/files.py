@@ -60,9 +60,8 @@ def is_json(path: Path) -> bool:
     """By content where the name does not tell, as in the hub's cache."""
     if path.suffix.lower() in (".json", ".safetensors"):
         return path.suffix.lower() == ".json"
-    start = _read(
-        path, 0, 8
-    )  # In safetensors it is a length, which may begin with a brace but ends in zeros.
+    # In safetensors these bytes are a length, which may begin with a brace but ends in zeros.
+    start = _read(path, 0, 8)
     return start.lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").startswith(b"{") and not start.endswith(bytes(4))
 
 

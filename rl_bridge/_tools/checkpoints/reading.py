@@ -64,9 +64,9 @@ def _weights(folder: Path) -> Path:
 def _download(name: str, also: Sequence[str]) -> Path:
     from huggingface_hub import snapshot_download
 
-    wanted = ["model*.safetensors", INDEX, "config.json", *also]
+    wanted, nested = ["model*.safetensors", INDEX, "config.json", *also], [f"*/{pattern}" for pattern in also]
     try:
-        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=nested))
     except Exception as error:  # the hub's errors share no base
         raise FileNotFoundError(f"{name!r} is neither a path here nor a model on the hub: {error}") from None
 

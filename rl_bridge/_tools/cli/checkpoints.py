@@ -99,9 +99,7 @@ def pull(
             )
 
             def drawn() -> Progress:
-                fetched = (
-                    subscriber.statistics().bytes_fetched
-                )  # before any cast, so it need not end at the total
+                fetched = min(subscriber.statistics().bytes_fetched, total)  # It counts bytes before a cast.
                 bar.update(task, completed=fetched if subscriber.version is None else total)
                 return bar
 
