@@ -14,7 +14,16 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from transport._runtime import Buffer, Checksum, RangeTable, current, fault_point, host_view, in_thread
+from transport._runtime import (
+    Buffer,
+    Checksum,
+    RangeTable,
+    current,
+    fault_point,
+    give_back,
+    host_view,
+    in_thread,
+)
 from transport._runtime.cuda import streams
 from transport.backends import Payload
 
@@ -152,6 +161,7 @@ class Frozen(Lendable):
 
     def _checksum(self, payload: Payload, scratch: Scratch, grain: int, *, parallel: bool) -> int:
         checksum, device = Checksum(parallel=parallel), self.buffer.tensor.device
+        packed = None
         for chunk in payload.chunks(max(grain, _HASHED_ON_HOST if device.type == "cpu" else _HASHED_ON_GPU)):
             if not parallel and (ranges := chunk.host_ranges(chunk.nbytes)):
                 for address, nbytes in ranges:
@@ -159,6 +169,8 @@ class Frozen(Lendable):
             else:
                 chunk.pack(packed := scratch.take(chunk.nbytes, device).tensor)
                 checksum.update(packed[: chunk.nbytes])
+        if packed is not None:
+            give_back(packed)
         return checksum.digest()
 
 

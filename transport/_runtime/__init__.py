@@ -14,7 +14,7 @@ from .errors import (
 )
 from .faults import async_fault_point, fault_point, inject
 from .io_thread import IoThread, current
-from .memory import CPU, Buffer, empty, host_view, map_fd, memfd, move, offsets
+from .memory import CPU, Buffer, empty, give_back, host_view, map_fd, memfd, move, offsets
 from .ranges import RangeTable
 from .tasks import Lock, Signal, Tasks, in_thread, together, unless, within
 from .tensors import DTYPE_NAMES, DTYPES, as_tensor, bits, flat_range, is_lazy, repeats_elements, typed
@@ -53,6 +53,7 @@ __all__ = [
     "fault_point",
     "finished",
     "flat_range",
+    "give_back",
     "host_view",
     "in_thread",
     "inject",

@@ -133,11 +133,20 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> tor
     if (index := streams.gpu(device)) is not None:
         return streams.empty(shape, dtype, index)
     tensor = torch.empty(shape, dtype=dtype, device=device)
+    _advise_if_large(tensor, mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+def give_back(scratch: torch.Tensor) -> None:
+    """Free a large host tensor's pages until it is next written. It keeps its address, and loses its values."""
+    _advise_if_large(scratch, mmap.MADV_DONTNEED)
+
+
+def _advise_if_large(tensor: torch.Tensor, advice: int) -> None:
     if tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu:
         skip = -tensor.data_ptr() % mmap.PAGESIZE
-        start, size = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
-        _libc.madvise(start, size, mmap.MADV_HUGEPAGE)
-    return tensor
+        size = (tensor.nbytes - skip) // mmap.PAGESIZE * mmap.PAGESIZE  # only pages that are wholly its own
+        _libc.madvise(ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(size), advice)
 
 
 def host_view(address: int, nbytes: int) -> memoryview:

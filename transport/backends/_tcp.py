@@ -20,6 +20,7 @@ from .._runtime import (
     descriptors,
     empty,
     fault_point,
+    give_back,
     host_view,
 )
 from ._base import Backend, Setup
@@ -67,6 +68,9 @@ class Tcp(Backend):
             self._together(jobs, self.abort)
         except BlockingIOError:
             raise PeerLost("a data stream moved nothing for twice the lease") from None
+        finally:
+            for stream in self._streams:
+                give_back(stream.scratch)  # after a large grain, since a holder has streams for every reader
 
     def abort(self) -> None:
         for stream in self._streams:
@@ -91,7 +95,7 @@ class _Stream:
     def __init__(self, sock: socket.socket, patience: float) -> None:
         self.sock = sock
         self._count = 0
-        self._scratch = empty((0,), torch.uint8, CPU)
+        self.scratch = empty((0,), torch.uint8, CPU)
         self._write: _Vectored
         self._read: _Vectored
         if isinstance(sock, ssl.SSLSocket):
@@ -112,16 +116,16 @@ class _Stream:
         tune_if_local(sock)
 
     def _room_for(self, chunk: Chunk) -> memoryview:
-        if len(self._scratch) < chunk.nbytes:
-            self._scratch = empty((max(_CHUNK, 1 << (chunk.nbytes - 1).bit_length()),), torch.uint8, CPU)
-        return host_view(self._scratch.data_ptr(), chunk.nbytes)
+        if len(self.scratch) < chunk.nbytes:
+            self.scratch = empty((max(_CHUNK, 1 << (chunk.nbytes - 1).bit_length()),), torch.uint8, CPU)
+        return host_view(self.scratch.data_ptr(), chunk.nbytes)
 
     def send(self, chunks: Sequence[Chunk], buffer: Buffer | None) -> None:
         for chunk in chunks:
             views = chunk.host_views()
             if views is None:
                 views = [self._room_for(chunk)]
-                chunk.pack(self._scratch)
+                chunk.pack(self.scratch)
             elif buffer and buffer.fd is not None and not isinstance(self.sock, ssl.SSLSocket):
                 self._lend(chunk, buffer.fd, buffer.tensor.data_ptr(), self._checksum(views))
                 continue
@@ -146,7 +150,7 @@ class _Stream:
                     f"the checksum of the chunk at byte {chunk.offset} is wrong: it was damaged"
                 )
             if not direct:
-                chunk.unpack(self._scratch)
+                chunk.unpack(self.scratch)
             chunk.done = True
 
     def _checksum(self, views: list[memoryview]) -> bytes:

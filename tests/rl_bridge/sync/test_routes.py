@@ -13,6 +13,7 @@ import torch
 
 from resilience._transfer.delta_policy import DeltaChoice
 from rl_bridge import Shard
+from rl_bridge._tools.bench.memory import footprint, release_free_memory
 from rl_bridge.blocking import Publisher, Subscriber
 from tests.procs import times_out_saying
 from tests.rl_bridge.actors import MIB, blank, full, holds
@@ -240,3 +241,29 @@ def test_two_slow_deltas_do_not_undo_a_clear_choice():
     for seconds in 0.1, 0.1, 0.3, 0.3, 0.1:
         choice.timed(seconds, deltas=True, saved=True)
         assert choice.deltas
+
+
+def _memory_kept_after_busy_syncs(parent, url):
+    bits, got = torch.zeros(8192, 8192, dtype=torch.int16), torch.ones(8192, 4096, dtype=torch.int16)
+    with (
+        Subscriber(url, {"w": Shard(got, bits.shape, (0, 4096))}, backend="tcp", lease=60) as subscriber,
+        Publisher(url, backend="tcp", delta=True, lease=60) as publisher,
+    ):
+
+        def sync(version, every):
+            bits.view(-1)[::every] = version
+            update = publisher.publish({"w": bits}, version)
+            subscriber.sync(version, timeout=60)
+            update.wait(60)
+            assert torch.equal(got, bits[:, 4096:])
+            release_free_memory()
+            return footprint().private
+
+        sys.setswitchinterval(60)  # no wait for the GIL is that long, so nobody seems busy
+        before = sync(1, 1)
+        sys.setswitchinterval(1e-4)  # and every one is longer than this
+        return [sync(2, 1) - before, sync(3, 4001) - before]
+
+
+def test_a_busy_caller_gets_exact_weights_and_its_large_buffers_are_not_kept(url, spawn):
+    assert max(spawn(_memory_kept_after_busy_syncs, url).recv()) < 20 * MIB
