@@ -58,7 +58,7 @@ def test_ranks_sample_the_same_tokens_from_the_right_distribution():
     assert results[0] == results[1] == results[2]
     seen = torch.tensor(results[0]).flatten().bincount(minlength=53) / 4000
     expected = (model(torch.tensor([[7]])).logits[0, -1] / 2).softmax(0)
-    assert (seen - expected).abs().max() < 0.015
+    assert ((seen.sqrt() - expected.sqrt()).abs() < 5 / (2 * 4000**0.5)).all()  # five standard deviations
 
 
 def test_a_seed_gives_the_same_tokens_at_any_degree_and_stop_ends_a_row():

@@ -144,11 +144,15 @@ def test_chains_of_deltas_under_random_layouts_skips_and_cuts(url, monkeypatch, 
             groups.append((weights, [stack.enter_context(rank) for rank in ranks]))
         options = {"world_size": count, "backend": "tcp", "delta": True, "linger": 0}
         publishers = [stack.enter_context(Publisher(url, rank=r, **options)) for r in range(count)]
+        copies, current = 0, []  # how many models' worth may be sent, and the groups that are up to date
         for version in range(12):
-            step(source, rng.choice([0, 0.001, 0.01, 0.01, 0.5]))
+            step(source, changed := rng.choice([0, 0.001, 0.01, 0.01, 0.5]))
             for publisher in publishers:
                 publisher.publish(shards(source, publisher.rank, count, dim), version=version)
+            previous, current = current, []
             for weights, ranks in rng.sample(groups, rng.randint(0, 3)):
+                current.append(ranks)
+                copies += 0.1 if ranks in previous and changed < 0.5 else 1.05
                 if rng.random() < 0.2:
                     front = rng.choice(publishers)._inner._front
                     for reader in list(front.core.serving.readers):
@@ -156,4 +160,4 @@ def test_chains_of_deltas_under_random_layouts_skips_and_cuts(url, monkeypatch, 
                 assert [rank.sync(version, timeout=20) for rank in ranks] == [version] * len(ranks)
                 assert same(weights, source)
         dense = sum(tensor.nbytes for tensor in source.values())
-        assert sum(p.statistics().bytes_sent for p in publishers) < 12 * dense
+        assert sum(p.statistics().bytes_sent for p in publishers) < copies * dense
