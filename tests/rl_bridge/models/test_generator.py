@@ -78,7 +78,7 @@ def test_writing_to_the_shards_changes_the_model():
         generator.generate(PROMPTS, 1)
     tiny.fill(generator, model.state_dict())
     expected = model(torch.tensor(PROMPTS[:1])).logits[0]
-    torch.testing.assert_close(generator.logits(PROMPTS)[0], expected, atol=0.2, rtol=0)
+    assert (generator.logits(PROMPTS)[0] - expected).norm() < 0.06 * expected.norm()  # bf16 gives 1 to 3%
 
 
 def test_bad_input_names_its_cause():
