@@ -18,6 +18,8 @@ _EVERYWHERE = [
 # The tests on a GPU need no transformers, whose import can start CUDA, and no stand-ins.
 _WITHOUT_A_GPU = [
     "cuda.bindings.driver",
+    "httpcore",
+    "httpx",
     "hypothesis.strategies",
     "nccl.core",
     "rl_bridge._tools.cli",
