@@ -140,7 +140,8 @@ class ShardLayout:
             packed_names, rest = msgpack.decode(_parts, data)
             names = _shared_names(packed_names)
             numbers, kinds, notes = msgpack.decode(_kinds, _unpack(rest))
-            index = np.frombuffer(numbers, _index_type(kinds))
+            dtype = _index_type(kinds)
+            index = _indices.setdefault((numbers, dtype), np.frombuffer(numbers, dtype))
             if len(index) != len(names.positions) or (len(index) and index.max() >= len(kinds)):
                 raise ValueError("its names and its kinds of tensor do not match")
         except (zstandard.ZstdError, ValueError, MemoryError) as error:
@@ -221,6 +222,8 @@ def _unpack(packed: bytes) -> bytes:
     return zstandard.decompress(packed)
 
 
+# The ranks of a trainer mostly have the same names, of kinds in the same order.
+_indices: "weakref.WeakValueDictionary[tuple[bytes, str], NDArray[Any]]" = weakref.WeakValueDictionary()
 _seen: "weakref.WeakValueDictionary[bytes, Names]" = weakref.WeakValueDictionary()
 _seen_lock = threading.Lock()  # many peers' layouts arrive at once
 
