@@ -326,16 +326,19 @@ class Membership(Session):
         self._ticked = now
 
     async def _keep_lease(self) -> None:
+        async def renew() -> None:
+            """It may outlast its turn, or with a slow store no answer would ever be heard."""
+            with anyio.move_on_after(self.lease * (1 - 1 / _RENEWALS)), contextlib.suppress(PeerLost):
+                if self.store and await self._renew_lease(self.store):
+                    self._hear(News.RENEWED)
+
         while True:
             self._tick()
-            with anyio.move_on_after(self.lease / _RENEWALS) as interval:
-                with contextlib.suppress(PeerLost):
-                    if self.store and await self._renew_lease(self.store):
-                        self._hear(News.RENEWED)
-                if self.me.settling and time.monotonic() > self._settled_at:
-                    self.me = replace(self.me, settling=False)
-                    self.changed.notify()
-                await anyio.sleep_until(interval.deadline)
+            self.tasks.start(renew)
+            if self.me.settling and time.monotonic() > self._settled_at:
+                self.me = replace(self.me, settling=False)
+                self.changed.notify()
+            await anyio.sleep(self.lease / _RENEWALS)
 
     def _reform(self) -> Txn | None:
         return transactions.reform(self.roster, self.me, new_id(), time.time(), may_grow=self.may_grow())

@@ -3,9 +3,11 @@
 import contextlib
 import ctypes
 import logging
+import socket
+import socketserver
 import time
 from concurrent.futures import ThreadPoolExecutor
-from threading import Event
+from threading import Event, Thread
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ from tests.etcd import free_address
 from tests.procs import until
 from tests.rl_bridge.actors import LEASE, SHORT_LEASE, Cluster, everyone
 from transport import PeerLost
+from transport._link import parse
 from transport._runtime import inject
 
 TOKEN = "secret"
@@ -229,6 +232,50 @@ def test_a_renewal_that_was_answered_before_a_stall_does_not_hide_it(url, spawn)
     assert any("stalled for" in line for line in rank.ask(None))
 
 
+class SlowLink(socketserver.ThreadingTCPServer):
+    """A way to a coordinator on which requests take `delay` seconds, or up to twice that."""
+
+    daemon_threads, delay = True, 0.0
+
+    def __init__(self, url):
+        super().__init__(("127.0.0.1", 0), None)
+        self.url, self._target = f"tcp://127.0.0.1:{self.server_address[1]}", url.removeprefix("tcp://")
+        Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def finish_request(self, member, _):
+        def carry(source, target):
+            with contextlib.suppress(OSError):
+                while data := source.recv(1 << 16):
+                    time.sleep(self.delay if source is member else 0)
+                    target.sendall(data)
+                target.shutdown(socket.SHUT_WR)
+
+        with socket.create_connection(parse(self._target)) as store:
+            (answers := Thread(target=carry, args=(store, member), daemon=True)).start()
+            carry(member, store)
+            answers.join()
+
+    def server_close(self):
+        self.shutdown()
+        super().server_close()
+
+
+def test_a_store_that_answers_slower_than_renewals_come_still_ends_the_doubt_after_a_stall():
+    def goes_through():
+        with contextlib.suppress(TimeoutError):  # a member in doubt waits a whole lease in each call
+            return publisher.publish({"w": torch.ones(2)}, 1, timeout=0.5)
+
+    with (
+        Coordinator(token=TOKEN) as coordinator,  # it stalls too, so it drops nobody
+        SlowLink(coordinator.url) as link,
+        Publisher(link.url, token=TOKEN, lease=0.6, linger=0) as publisher,
+    ):
+        link.delay = 0.13
+        ctypes.PyDLL(None).usleep(490_000)
+        until(goes_through)
+        link.delay = 0
+
+
 @pytest.mark.parametrize("replacement", ["is there", "has come and gone"])
 def test_a_trainer_that_was_replaced_never_publishes_again(url, spawn, replacement):
     old = started([spawn(trainer, url)])
@@ -266,8 +313,11 @@ def test_a_member_that_was_cut_off_comes_back_unless_it_was_excluded_meanwhile(s
         if excluded:
             assert host.ask(("exclude", "a bad host")) == 1
         until(lambda: host.ask(("members",)) == 0)
+        time.sleep(
+            0.4
+        )  # it gives up its connection a lease after the last answer, which followed its renewal
         if excluded:
-            time.sleep(SHORT_LEASE + 0.3)  # its record, and the reason in it, go with its lease
+            time.sleep(SHORT_LEASE)  # its record, and the reason in it, go with its lease
         network.heal([far])
         if excluded:
             with pytest.raises(Dropped, match="excluded: a bad host"):
