@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
+from rich.console import Console, RenderableType
 
 from ._errors import one_line_errors, require
 
@@ -74,7 +74,6 @@ def pull(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with one_line_errors():
         import torch
-        from rich.live import Live
         from rich.progress import DownloadColumn, Progress
 
         from resilience._membership import new_id
@@ -93,17 +92,17 @@ def pull(
             new_checkpoint(folder / SINGLE, entries) as tensors,
             Subscriber(url, tensors, group=f"pull-{new_id()[:8]}", staging=False, serve=False) as subscriber,
         ):
-            bar = Progress(*Progress.get_default_columns(), DownloadColumn())
-            task = bar.add_task(
-                "Fetching", total=(total := sum(tensor.nbytes for tensor in tensors.values()))
-            )
+            total = sum(tensor.nbytes for tensor in tensors.values())
 
-            def drawn() -> Progress:
-                fetched = min(subscriber.statistics().bytes_fetched, total)  # It counts bytes before a cast.
-                bar.update(task, completed=fetched if subscriber.version is None else total)
-                return bar
+            class Bar(Progress):
+                def get_renderable(self) -> RenderableType:
+                    fetched = min(subscriber.statistics().bytes_fetched, total)  # Counted before a cast.
+                    for task in self.task_ids:
+                        self.update(task, completed=fetched if subscriber.version is None else total)
+                    return super().get_renderable()
 
-            with Live(get_renderable=drawn, console=Console(stderr=True)):
+            with Bar(*Bar.get_default_columns(), DownloadColumn(), console=Console(stderr=True)) as bar:
+                bar.add_task("Fetching", total=total)
                 version = subscriber.sync(timeout=timeout)
         for path in supersede(folder, entries):
             typer.echo(plain(f"kept a file of the older checkpoint as {path}"), err=True)

@@ -82,7 +82,10 @@ def test_a_checkpoint_of_several_files_goes_through_a_job_and_back(spawn, tmp_pa
         assert subscriber.sync(timeout=20) == 12
     assert torch.equal(head, tensors["model.embed_tokens.weight"])
     puller = spawn(command, "pull", tmp_path / "out", "--url", url)
-    assert (puller.recv(), puller.recv()[0]) == ("12", 0)
+    version, (status, bar) = puller.recv(), puller.recv()
+    assert (version, status) == ("12", 0)
+    assert "100%" in bar
+    assert bar.endswith("\n")  # in a log of both streams, the version has a line of its own
     assert same(load_file(tmp_path / "out/model.safetensors"), tensors)
     os.kill(publisher.pid, signal.SIGTERM)
     status, errors = publisher.recv()
