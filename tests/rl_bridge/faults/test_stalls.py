@@ -56,6 +56,10 @@ class Warnings(logging.Handler):
         self.seen.append(record.getMessage())
 
 
+def tell_warnings(parent):
+    parent.send(logging.getLogger("resilience").handlers[-1].seen)
+
+
 def trainer(parent, url, rank=0, size=1, stalls=True):
     warnings, lease = Warnings(), SHORT_LEASE if stalls else LEASE
     with Publisher(url, rank=rank, world_size=size, lease=lease, linger=0) as publisher:
@@ -313,18 +317,15 @@ def test_a_member_that_was_cut_off_comes_back_unless_it_was_excluded_meanwhile(s
         if excluded:
             assert host.ask(("exclude", "a bad host")) == 1
         until(lambda: host.ask(("members",)) == 0)
-        time.sleep(
-            0.4
-        )  # it gives up its connection a lease after the last answer, which followed its renewal
+        until(lambda: any("cut off" in line for line in rank.ask(tell_warnings)))
         if excluded:
-            time.sleep(SHORT_LEASE)  # its record, and the reason in it, go with its lease
+            time.sleep(SHORT_LEASE + 0.3)  # its record, and the reason in it, go with its lease
         network.heal([far])
         if excluded:
             with pytest.raises(Dropped, match="excluded: a bad host"):
                 rank.ask(1)
         else:
             until(lambda: host.ask(("members",)) == 1)
-            assert any("cut off" in line for line in rank.ask(None))
 
 
 @contextlib.contextmanager
