@@ -202,7 +202,9 @@ def _with_run(roster: Roster, before: View | None, view: View, now: float) -> Vi
         lost = set(before.members) - set(view.seats)
         # A store that came back empty may have lost the only record that the run had a version.
         doubtful = restored_key(before) in roster.records
-        view = replace(view, spoiled=before.spoiled or doubtful or not lost <= set(before.veterans))
+        # Once the run has a version, a rank from the one before is as much part of it as any other.
+        dispensable = () if head_run == before.run else before.veterans
+        view = replace(view, spoiled=before.spoiled or doubtful or not lost <= set(dispensable))
         whole = () if doubtful else _seated(before) if before.active else before.whole
         if not view.active:
             return replace(view, whole=whole)

@@ -116,7 +116,7 @@ class View(msgspec.Struct, frozen=True, omit_defaults=True):
     term: int = 0
     reconfigured: tuple[int, ...] = ()
     veterans: tuple[str, ...] = ()  # members that are left over from an earlier run
-    spoiled: bool = False  # a member that was not a veteran is gone
+    spoiled: bool = False  # a member is gone that the run cannot do without
     whole: tuple[tuple[str, int], ...] = ()  # while it lacks ranks: the last full set, with `reconfigured`
 
     @property

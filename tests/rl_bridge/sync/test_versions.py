@@ -306,6 +306,23 @@ def test_ranks_that_restart_one_by_one_make_one_new_run(url):
                 assert update.wait(10).delivered == ["g"]
 
 
+def test_a_rank_that_has_outlasted_one_run_breaks_the_next_like_any_other(url):
+    with group(url, 1) as (subscriber,), contextlib.ExitStack() as second:
+        old = second.enter_context(Publisher(url, rank=1, world_size=2))
+        with Publisher(url, rank=0, world_size=2) as first:
+            publish([first, old], 9)
+            assert subscriber.sync(timeout=10) == 9
+        with Publisher(url, rank=0, world_size=2, linger=0) as first, rl_bridge.blocking.Job(url) as job:
+            until(lambda: {member.state for member in job.members()} == {"active"})
+            publish([first, old], 1, salt=1)
+            assert subscriber.sync(timeout=10) == 1
+            second.close()
+            for version in range(2, 7):  # more than it has snapshots for
+                update = first.publish(trainer_part(full(version), 0, 2), version, timeout=10)
+            with pytest.raises(transport.PeerLost, match="publish again"):
+                update.wait(10)
+
+
 def test_what_was_staged_from_a_superseded_run_is_not_applied(url):
     with group(url, 1) as (subscriber,):
         with trainers(url, 1) as run:
