@@ -160,11 +160,13 @@ class _Process:
             print("task", " > ".join(frames), file=self._stacks)
         self._stacks.flush()
 
-    @contextlib.contextmanager
-    def membership(self):
-        """Around one publisher or subscriber. A drop ends it, and the process lives on."""
+    def as_member(self, work):
+        """Run one publisher or subscriber. A drop ends it, and the process lives on.
+
+        Not a context manager, in whose exit the error's frames would still hold the subscriber and its weights.
+        """
         try:
-            yield
+            work()
         except Dropped as error:
             self.tell("dropped", str(error))
         self.tell("left", self.usage())
@@ -192,14 +194,15 @@ def train(parent, host, folder, url, spec: Spec):
     weights.add_small_tensors(spec.small_tensors)
     options = {"rank": spec.rank, "world_size": spec.world_size, "backend": spec.backend, "lease": LEASE}
     delta = spec.rank % 2 == 1 or "auto"  # under "auto", readers on its host map its snapshots
+
+    def publish():
+        with blocking.Publisher(url, delta=delta, domain=spec.domain, **options) as publisher:
+            process.tell("entered")
+            _train(process, publisher)
+
     while True:
         if process.commands.get() == ["enter"]:
-            with (
-                process.membership(),
-                blocking.Publisher(url, delta=delta, domain=spec.domain, **options) as publisher,
-            ):
-                process.tell("entered")
-                _train(process, publisher)
+            process.as_member(publish)
 
 
 def _train(process, publisher):
@@ -244,8 +247,7 @@ def generate(parent, host, folder, url, spec: Spec):
     process = _Process(parent, spec.name, host, folder, spec.small_tensors)
     with contextlib.suppress(RunFinished):
         while True:
-            with process.membership():
-                _Generator(process, url, spec).run()
+            process.as_member(lambda: _Generator(process, url, spec).run())
     process.tell("left", process.usage())
     process.tell("finished")
     process.commands.get()
