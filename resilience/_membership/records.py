@@ -102,7 +102,7 @@ class MemberRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
         return f"trainer {role}" if self.team == TRAINER else f"{role} of group {self.team!r}"
 
 
-class View(msgspec.Struct, frozen=True, omit_defaults=True):
+class View(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     """One epoch of a team: who sits in each of the seats that it was started with."""
 
     id: str
@@ -119,7 +119,7 @@ class View(msgspec.Struct, frozen=True, omit_defaults=True):
     spoiled: bool = False  # a member is gone that the run cannot do without
     whole: tuple[tuple[str, int], ...] = ()  # while it lacks ranks: the last full set, with `reconfigured`
 
-    @property
+    @functools.cached_property
     def members(self) -> tuple[str, ...]:
         """In the order of their ranks. The first one leads."""
         return tuple(seat for seat in self.seats if seat)

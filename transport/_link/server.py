@@ -18,6 +18,7 @@ from .wire import Service
 log = logging.getLogger("transport")
 HANDSHAKE_SECONDS = 5.0
 MAX_HANDSHAKES = 512
+_BURST = 32  # connections for each turn of the loop: a whole team dials its first rank at once
 Handler = Callable[[Connection], Awaitable[None]]
 
 
@@ -68,8 +69,9 @@ class Server:
         while True:
             await anyio.wait_readable(listener)
             try:
-                sock, peer = listener.accept()
-                self._tasks.start(self._serve, descriptors.own(sock), peer)
+                for _ in range(_BURST):
+                    sock, peer = listener.accept()
+                    self._tasks.start(self._serve, descriptors.own(sock), peer)
             except (BlockingIOError, ConnectionAbortedError):
                 pass
             except OSError as error:
