@@ -15,7 +15,7 @@ from resilience._layout import ShardLayout
 from resilience._membership import TRAINER, MemberEvent, MemberRecord, Stamp, Team, View, transactions
 from resilience._membership.store import Txn
 from resilience._transfer import CHANGED, DeltaPolicy, Frozen, Lendable, Live, Read, ShardBuffer
-from transport._runtime import Lock, Tasks, in_thread, within
+from transport._runtime import Lock, Tasks, fault_point, in_thread, within
 
 from .._member import Held, Joining, Readable, Role, Statistics, lag
 from .comparing import Comparer
@@ -245,6 +245,7 @@ class Publishing(Role):
             self._forget_unformed()  # it was published for the run that this rank was in, and that has ended
         self._unseated_in = self._view.term if self._view and self.membership.view is None else None
         self.retention.enter(view, self.membership.roster.head, self.snapshots.all)
+        fault_point("publisher.view_entered", view)
         self._team.enter(view if view and view.active else None)
         self._counter = self._comparer = None
         if view and self._team.leading:

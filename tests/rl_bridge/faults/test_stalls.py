@@ -46,6 +46,14 @@ def hold_gil_after_a_renewal(parent):
         over.wait()
 
 
+def await_a_drop(parent):
+    """A rank that publishes before it has heard of the drop is told to publish again, which is tested apart."""
+    heard = Event()
+    with inject("publisher.view_entered", lambda view: view and not view.active and heard.set()):
+        parent.send("watching")
+        assert heard.wait(30)
+
+
 class Warnings(logging.Handler):
     def __init__(self):
         super().__init__(logging.WARNING)
@@ -113,6 +121,8 @@ def test_a_trainer_that_held_the_gil_goes_on(url, spawn, size, stalled):
     with Subscriber(url, {"w": w}, group="g") as subscriber:
         for version in 1, 2, 3:
             if version == 2:
+                for rank in set(range(size)) - set(stalled):
+                    assert ranks[rank].ask(await_a_drop) == "watching"
                 stall(url, [ranks[rank] for rank in stalled])
                 wake([ranks[rank] for rank in stalled])
             for rank in ranks:
