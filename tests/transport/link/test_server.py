@@ -5,7 +5,7 @@ import time
 import anyio
 
 from transport._link import Connection, Server, wire
-from transport._runtime import IoThread, together
+from transport._runtime import IoThread, together, unless
 
 TOKEN, LEASE, PEERS = b"secret", 60.0, 200
 
@@ -32,10 +32,7 @@ def test_a_crowd_gets_in_within_fewer_turns_of_the_loop_than_it_has_peers():
         server = Server(TOKEN, LEASE, {wire.Service.CHANNEL: hang_up})
         await server.open("127.0.0.1:0")
         try:
-            async with anyio.create_task_group() as group:
-                group.start_soon(turn_slowly)
-                await together([dial] * PEERS)
-                group.cancel_scope.cancel()
+            assert await unless(turn_slowly, lambda: together([dial] * PEERS))
         finally:
             await server.aclose()
 
